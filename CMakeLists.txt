@@ -40,7 +40,7 @@ endif()
 # Static, so that the C tests reach what the shared library hides.
 add_library(lazuli_core STATIC)
 target_link_libraries(lazuli_core PUBLIC lazuli_settings)
-foreach(layer base pjrt graph hlo tensor step ops api)
+foreach(layer base pjrt graph hlo cuda tensor step ops api)
   file(GLOB sources CONFIGURE_DEPENDS src/${layer}/*.c)
   target_sources(lazuli_core PRIVATE ${sources})
 endforeach()

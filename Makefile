@@ -13,9 +13,20 @@ CLANG_TIDY ?= clang-tidy-14
 # To check only some: make lint-c C_FILES="src/base/hash.c"
 C_FILES ?= $(shell find adapter bench include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.inc' 2>/dev/null)
 CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DLAZULI_TESTS=ON
+DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
+  self_writes))
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 
-.PHONY: build demo bench format lint lint-c lint-python opinfo test test-c test-python test-examples test-jobs test-fastai test-install
+# The device for `make test-device` and `make bench`.
+DEVICE := $(or $(PJRT_DEVICE),$(if $(wildcard /dev/nvidia[0-9]*),CUDA,CPU))
+# Until there is a .venv, a Python that has torch and the CUDA plugin serves those two as it is, with no download.
+HAS_CUDA_PLUGIN := $(shell test ! -e $(VENV)/ready && $(PYTHON) -c 'from importlib.metadata import version; \
+  version("torch"), version("jax-cuda13-pjrt")' 2>/dev/null && echo yes)
+SITE := $(CURDIR)/build/site
+DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
+  $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
+
+.PHONY: build build-for-device test-device demo bench format lint lint-c lint-python opinfo test test-c test-python test-examples test-jobs test-fastai test-install
 
 .DELETE_ON_ERROR:
 
@@ -29,13 +40,30 @@ build: $(VENV)/ready
 	  --config-setting build-dir=build/release --editable .
 	ln -sf build/release/compile_commands.json .
 
+ifdef HAS_CUDA_PLUGIN
+# Without the CPU plugin's wheel, PJRT_INCLUDE_DIR must name a folder that has pjrt_c_api.h.
+build-for-device:
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target $(SITE) \
+	  --config-settings build-dir=build/offline \
+	  --config-settings cmake.define.LAZULI_PJRT_INCLUDE_DIR=$(abspath $(PJRT_INCLUDE_DIR)) .
+else
+build-for-device: build
+	$(if $(filter CUDA,$(DEVICE)),$(UV) pip install --quiet --python $(VENV) --requirement pyproject.toml --extra cuda)
+endif
+
 demo: build
 	$(BIN)/python examples/train_mnist.py $(DEMO_ARGS)
 
 # For example: make bench BENCH_ARGS="mnist --rounds 1"
+ifeq ($(DEVICE),CUDA)
+bench: build-for-device
+	$(DEVICE_PYTHON) bench/gpu.py $(BENCH_ARGS)
+else
+bench: export PJRT_DEVICE = CPU
 bench: build $(UPSTREAM)/run
 	$(BIN)/python bench/measure.py --peers eager,channels_last,inductor --torch-xla $(UPSTREAM)/run $(BENCH_ARGS)
 	$(BIN)/python bench/full_cache.py $(BENCH_ARGS)
+endif
 
 # PyTorch/XLA has Lazuli's import name and needs an older torch, so it has its own environment. Its extension
 # links to libpython, which the loader may not find, and it probes for a cloud TPU unless told not to.
@@ -79,6 +107,9 @@ test-c: $(VENV)/ready
 
 test-python: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-device: build-for-device
+	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 $(DEVICE_TESTS) $(TEST_ARGS)
 
 test-examples: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m examples

@@ -69,8 +69,17 @@ void upload(const at::Tensor &tensor, const at::Tensor &host);
 void download(const at::Tensor &tensor, const at::Tensor &host);
 // Changes a tensor's sizes and strides, and grows its storage to fit.
 void reshape_in_place(const at::Tensor &tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+// False if the core declines.
+bool copy_on_device(const at::Tensor &self, const at::Tensor &source);
 at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking = false);
 void register_tensors(torch::Library &ops);
+
+// ---- cuda.cpp ----
+
+// Passes PyTorch's CUDA settings for precision and determinism on to the core.
+void follow_cuda_settings();
+// Copies from cuda to xla, or back, on the GPU. False if the two are not that, or cannot share memory.
+bool copy_within_gpu(at::Tensor &self, const at::Tensor &source);
 
 // ---- fallback.cpp ----
 

@@ -135,6 +135,16 @@ void register_device(torch::Library &ops) {
   ops.def("set_device", [](int64_t index) { current_index = checked_index(index); });
   ops.def("end_step", [](int64_t index) { check(lz_device_end_step(checked_index(index))); });
   ops.def("wait", [](int64_t index) { check(lz_device_wait(checked_index(index))); });
+  ops.def("gpu", [](int64_t index) -> int64_t {
+    int gpu = -1;
+    check(lz_device_gpu(checked_index(index), &gpu));
+    return gpu;
+  });
+  ops.def("memory_use", [](int64_t index) {
+    lz_memory_use use = {};
+    check(lz_device_memory_use(checked_index(index), &use));
+    return std::vector<int64_t>{use.used, use.peak_used, use.limit};
+  });
   ops.def("platform", []() -> std::string {
     device_count();
     const char *name = nullptr;

@@ -232,6 +232,7 @@ class Lowered final : public c10::OperatorKernel {
     const lz_request request = {arguments.data(), static_cast<int>(conversions_.size()), form_, out_count_,
                                 c10::get_default_dtype_as_scalartype() == at::kDouble};
     Outputs outputs;
+    follow_cuda_settings();
     if (arguments.needs_fallback() || is_declined(lz_op_call(row_, &request, &outputs))) {
       if (adds_generator_) stack->erase(stack->end() - out_count_ - 1);
       return fall_back(op, stack);

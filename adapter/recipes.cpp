@@ -13,6 +13,7 @@ std::vector<at::Tensor> replay(int64_t recipe, int64_t index, at::TensorList ten
   const std::vector<lz_tensor> inputs = core_tensors(tensors);
   lz_outputs outputs = {};
   const auto release = c10::make_scope_exit([&] { lz_outputs_release(&outputs); });
+  follow_cuda_settings();
   const lz_status status =
       lz_recipe_replay(std::bit_cast<lz_recipe *>(recipe), inputs.data(), static_cast<int>(inputs.size()),
                        random_stream({}, device), &outputs);

@@ -88,18 +88,6 @@ at::Tensor to_host(const at::Tensor &tensor) {
   return host;
 }
 
-// False if the core declines.
-bool copy_on_device(const at::Tensor &self, const at::Tensor &source) {
-  static const lz_op *const row = lz_op_find("copy_", "default");
-  const lz_arg args[] = {{.kind = LZ_ARG_TENSOR, .tensor = core_tensor(self)},
-                         {.kind = LZ_ARG_TENSOR, .tensor = core_tensor(source)}};
-  const lz_request request = {.args = args, .arg_count = 2, .form = LZ_FORM_IN_PLACE};
-  lz_outputs none = {};
-  const lz_status status = lz_op_call(row, &request, &none);
-  lz_outputs_release(&none);
-  return !is_declined(status);
-}
-
 // Uploads each repeated element once, so that filling a window from the host does not depend on its size.
 bool broadcast_on_device(const at::Tensor &self, const at::Tensor &host) {
   if (!host.is_cpu() || host._is_zerotensor() || !at::is_expandable_to(host.sizes(), self.sizes()))
@@ -154,11 +142,11 @@ bool can_shallow_copy(const at::Tensor &self, const at::Tensor &from) {
   return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
 }
 
-std::string print_stablehlo(at::TensorList tensors, bool tuned) {
+std::string print_stablehlo(at::TensorList tensors, int64_t target) {
   const std::vector<lz_tensor> described = core_tensors(tensors);
   char *text = nullptr;
-  const lz_status status = lz_tensors_print(described.data(), static_cast<int>(described.size()),
-                                            tuned ? LZ_TARGET_TUNED_CPU : LZ_TARGET_PORTABLE, &text);
+  const lz_status status =
+      lz_tensors_print(described.data(), static_cast<int>(described.size()), lz_target(target), &text);
   const std::unique_ptr<char, void (*)(char *)> owner(text, lz_string_release);
   check(status);
   return text;
@@ -225,10 +213,23 @@ void reshape_in_place(const at::Tensor &tensor, c10::IntArrayRef sizes, c10::Int
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
 }
 
+bool copy_on_device(const at::Tensor &self, const at::Tensor &source) {
+  static const lz_op *const row = lz_op_find("copy_", "default");
+  const lz_arg args[] = {{.kind = LZ_ARG_TENSOR, .tensor = core_tensor(self)},
+                         {.kind = LZ_ARG_TENSOR, .tensor = core_tensor(source)}};
+  const lz_request request = {.args = args, .arg_count = 2, .form = LZ_FORM_IN_PLACE};
+  lz_outputs none = {};
+  follow_cuda_settings();
+  const lz_status status = lz_op_call(row, &request, &none);
+  lz_outputs_release(&none);
+  return !is_declined(status);
+}
+
 at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blocking*/) {
   if (self.device() == source.device() && !source._is_zerotensor() && copy_on_device(self, source))
     return self;
   at::assert_no_internal_overlap(self);
+  if (copy_within_gpu(self, source)) return self;
   if (!self.is_xla()) {
     if (!needs_no_staging(self, source)) return self.copy_(to_host(source));
     download(source, self);

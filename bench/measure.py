@@ -75,12 +75,17 @@ def make_timer(workloads_file, workload, contender, device):
     return timed
 
 
-def time_one(workloads_file, workload, contender, device):
-    timed, steps = make_timer(workloads_file, workload, contender, device), STEPS_TOGETHER[device]
-    warm = [timed(1) for _ in range(WARM_STEPS)]
+def time_steady(timed, steps):
     steady = []
     while len(steady) < MIN_SAMPLES or steps * sum(s[0] for s in steady) < MIN_SECONDS:
         steady.append(timed(steps))
+    return steady
+
+
+def time_one(workloads_file, workload, contender, device):
+    timed, steps = make_timer(workloads_file, workload, contender, device), STEPS_TOGETHER[device]
+    warm = [timed(1) for _ in range(WARM_STEPS)]
+    steady = time_steady(timed, steps)
     return {
         "warm_s": sum(s[0] for s in warm),
         "step_ms": 1e3 * statistics.median(s[0] for s in steady),

@@ -94,10 +94,29 @@ typedef struct lz_scalar {
 
 // ---- The runtime ----
 
+// A table of bytes that the processes of a job share. The plugin calls it from any thread, at any time.
+typedef struct lz_store {
+  // Returns false if the store cannot be reached.
+  bool (*put)(const char *key, size_t key_size, const char *value, size_t value_size);
+  // Does not wait. Returns the value's size, and copies the value if it fits; or one of the two below.
+  int64_t (*get)(const char *key, size_t key_size, char *out_value, size_t capacity);
+} lz_store;
+
+enum { LZ_STORE_NO_VALUE = -1, LZ_STORE_UNREACHABLE = -2 };
+
 typedef struct lz_runtime_options {
   const char *plugin_path;  // A PJRT plugin. If NULL, starting fails with `missing_plugin_advice`.
   const char *missing_plugin_advice;
   int cpu_device_count;  // For the CPU plugin; 0 means 1.
+
+  // For the CUDA plugin:
+  const char *cuda_folder;  // Has bin/ptxas and nvvm/libdevice. If NULL, XLA looks in the usual places.
+  float memory_fraction;    // The most that it may take of a GPU's memory; 0 means nearly all.
+  bool has_one_gpu;         // It uses only `gpu`, as CUDA numbers them, and leaves the others alone.
+  int gpu;
+  // With a store, starting waits for all `process_count` processes, which can then run collectives together.
+  lz_store store;
+  int process_index, process_count;
 } lz_runtime_options;
 
 // How the core reaches the program that embeds it. None is called under a lock, so all may call back in.
@@ -128,8 +147,12 @@ LZ_API void lz_runtime_prepare_exit(void);
 // How accelerators may multiply float32 matrices, as torch.set_float32_matmul_precision names it.
 typedef enum lz_precision { LZ_PRECISION_HIGHEST, LZ_PRECISION_HIGH, LZ_PRECISION_MEDIUM } lz_precision;
 
-// A step takes the highest precision that was set while any of its operators was called.
+// A step takes the strictest of the settings that held while any of its operators was called.
 LZ_API void lz_runtime_set_matmul_precision(lz_precision precision);
+// On CUDA, anything but the highest, which is the default, allows TF32.
+LZ_API void lz_runtime_set_convolution_precision(lz_precision precision);
+// On CUDA, rules out the kernels whose sums depend on timing.
+LZ_API void lz_runtime_set_deterministic(bool is_on);
 
 // ---- Devices and steps ----
 
@@ -140,6 +163,15 @@ LZ_API LZ_MUST_USE lz_status lz_device_count(int *out_count);
 LZ_API LZ_MUST_USE lz_status lz_device_end_step(int device);
 // Waits for the steps that are queued or running, and returns what went wrong in them.
 LZ_API LZ_MUST_USE lz_status lz_device_wait(int device);
+// CUDA's number for the device, or -1 if it is no GPU.
+LZ_API LZ_MUST_USE lz_status lz_device_gpu(int device, int *out_gpu);
+
+typedef struct lz_memory_use {
+  int64_t used, peak_used, limit;  // In bytes.
+} lz_memory_use;
+
+// The CPU plugin does not keep count, and fails.
+LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out_use);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.
 LZ_API int64_t lz_runtime_step_count(void);
 // The same without those that ended only because they had grown too large.
@@ -191,9 +223,22 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_upload(const lz_tensor *tensor, const voi
 LZ_API LZ_MUST_USE lz_status lz_tensor_download(const lz_tensor *tensor, void *out_data,
                                                 const int64_t *data_strides);
 
+// Both share row-major elements in the device's own memory with another library, such as CUDA's runtime. They
+// are LZ_UNIMPLEMENTED under SPMD, for a dtype that is stored narrower, and for a tensor with no elements.
+//
+// Ends the step, and waits for it. The memory may be read until `out_owner` is released.
+LZ_API LZ_MUST_USE lz_status lz_tensor_lend(const lz_tensor *tensor, const void **out_address,
+                                            lz_storage **out_owner);
+// Makes the memory the value of a contiguous tensor, ignoring the lazy bits. It must be aligned to 256 bytes,
+// and stay as it is until `give_back` is called: once, also after a failure, on any thread, and perhaps under
+// a lock.
+LZ_API LZ_MUST_USE lz_status lz_tensor_borrow(const lz_tensor *tensor, const void *address,
+                                              void (*give_back)(void *context), void *context);
+
 typedef enum lz_target {
   LZ_TARGET_PORTABLE,   // Plain StableHLO, for any plugin.
   LZ_TARGET_TUNED_CPU,  // With calls to Lazuli's CPU kernels.
+  LZ_TARGET_CUDA,       // With calls to cuDNN, and PyTorch's precision for convolutions.
 } lz_target;
 
 // The StableHLO that would compute the tensors. Nothing runs. Release the text with lz_string_release.
@@ -286,7 +331,7 @@ LZ_API bool lz_op_has_foreach(const lz_op *op);
 // Checks and records one call. All tensors must be on one device. On failure there are no outputs.
 LZ_API LZ_MUST_USE lz_status lz_op_call(const lz_op *op, const lz_request *request, lz_outputs *out_outputs);
 
-// ---- Collectives among the devices of this process ----
+// ---- Collectives ----
 
 typedef enum lz_collective_kind {
   LZ_COLLECTIVE_ALL_REDUCE,
@@ -309,6 +354,10 @@ typedef struct lz_collective {
 // than one, it ends their devices' steps, runs by itself, and returns when it is done.
 LZ_API LZ_MUST_USE lz_status lz_collective_run(const lz_collective *collective, const lz_tensor *tensors,
                                                int count, lz_outputs *out_outputs);
+// The same among `count` processes that started with one store, each with one device. All of them make the
+// call, with their own tensor, and each gets its own result. It cannot be interrupted.
+LZ_API LZ_MUST_USE lz_status lz_collective_join(const lz_collective *collective, const int64_t *processes,
+                                                int count, const lz_tensor *tensor, lz_outputs *out_outputs);
 
 // ---- SPMD: one device that spans all of the plugin's ----
 //

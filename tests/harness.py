@@ -21,6 +21,9 @@ from torch.utils import _pytree as pytree
 import lazuli.metrics
 import torch_xla.debug.metrics
 
+# Otherwise a GPU keeps only ten bits of a convolution's float32 factors.
+torch.backends.cudnn.allow_tf32 = False
+
 # As an argument, stands for the device under test.
 DEVICE = object()
 

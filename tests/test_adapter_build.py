@@ -93,7 +93,7 @@ def touch(file):
     ("device", "package", "library"),
     [
         ("", "xla-cpu-pjrt", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"),
-        ("cuda", "jax-cuda13-pjrt", "jax_plugins/xla_cuda13/xla_cuda_plugin.so"),
+        ("cuda", r'"lazuli-xla\[cuda]"', "jax_plugins/xla_cuda13/xla_cuda_plugin.so"),
         ("TPU", "libtpu", "libtpu/libtpu.so"),
     ],
 )

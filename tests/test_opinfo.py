@@ -13,6 +13,8 @@ import torch
 from harness import randn
 from opinfo import check, workers
 
+from lazuli import _plugins
+
 FOLDER = pathlib.Path(__file__).with_name("opinfo")
 
 
@@ -20,6 +22,8 @@ FOLDER = pathlib.Path(__file__).with_name("opinfo")
 def test_seeded_part_fails_only_as_listed(kernels, part):
     """Without the kernels, programs are those that an accelerator gets."""
     command = [sys.executable, FOLDER, "--dtypes", "all", "--part", part, "--samples", "4"]
+    if _plugins.platform() != "CPU":  # Compiles are slower there, and the machine larger.
+        command += ["--seed", kernels, "--jobs", "4"]
     run = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"LAZULI_CPU_KERNELS": kernels}
     )

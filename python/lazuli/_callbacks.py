@@ -39,7 +39,7 @@ def _warn_storm(message: str) -> None:
 
 def install() -> None:
     for schema, function in (
-        ("configure() -> ()", _plugins.configure),
+        ("configure() -> ()", _plugins.start),
         ("user_line() -> str", _lines.current),
         ("check_signals() -> ()", _check_signals),
         ("warn_fallback(str operator) -> ()", _warn_fallback),

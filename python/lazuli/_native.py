@@ -11,12 +11,26 @@ import torch
 import lazuli
 from lazuli import _build
 
+StorePut = ctypes.CFUNCTYPE(ctypes.c_bool, *(ctypes.c_void_p, ctypes.c_size_t) * 2)
+StoreGet = ctypes.CFUNCTYPE(ctypes.c_int64, *(ctypes.c_void_p, ctypes.c_size_t) * 2)
+
+
+class Store(ctypes.Structure):
+    _fields_ = (("put", StorePut), ("get", StoreGet))
+
 
 class RuntimeOptions(ctypes.Structure):
     _fields_ = (
         ("plugin_path", ctypes.c_char_p),
         ("missing_plugin_advice", ctypes.c_char_p),
         ("cpu_device_count", ctypes.c_int),
+        ("cuda_folder", ctypes.c_char_p),
+        ("memory_fraction", ctypes.c_float),
+        ("has_one_gpu", ctypes.c_bool),
+        ("gpu", ctypes.c_int),
+        ("store", Store),
+        ("process_index", ctypes.c_int),
+        ("process_count", ctypes.c_int),
     )
 
 
@@ -58,6 +72,8 @@ class TraceEvent(ctypes.Structure):
 # From lazuli.h: the result type, then the argument types.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_status_release": (None, ctypes.c_void_p),
+    "lz_status_message": (ctypes.c_char_p, ctypes.c_void_p),
+    "lz_device_count": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_int)),
     "lz_runtime_configure": (ctypes.c_void_p, ctypes.POINTER(RuntimeOptions)),
     "lz_runtime_set_disk_cache": (None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool),
     "lz_runtime_forget_programs": (None,),
@@ -72,7 +88,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_thread_swap_digest": (ctypes.c_uint64, ctypes.c_uint64),
     "lz_draft_end": (None,),
     "lz_recipe_release": (None, ctypes.c_void_p),
-    "lz_runtime_set_matmul_precision": (None, ctypes.c_int),
     "lz_op_at": (ctypes.c_void_p, ctypes.c_int),
     "lz_op_name": (ctypes.c_char_p, ctypes.c_void_p),
     "lz_op_overloads": (ctypes.c_char_p, ctypes.c_void_p),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lazuli import _adam, _device_module, _optimizer_steps, _precision, _storages, runtime
+from lazuli import _adam, _device_module, _optimizer_steps, _storages, runtime
 from lazuli.profiling import torch_profiler
 from lazuli.ranks import jobs
 
@@ -72,7 +72,6 @@ def install() -> None:
     _accept_own_type_names()
     _adam.install()
     _storages.install()
-    _precision.install()
     torch_profiler.install()
     jobs.install()
     register_optimizer_step_post_hook(_optimizer_steps.end_step_if_unmarked)

@@ -5,48 +5,70 @@ changes none, and returns a new contiguous tensor on each of those devices, whic
 With several devices it ends their steps, and returns when the results exist.
 """
 
+import enum
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from lazuli import _native
 
-# lz_collective_kind.
-_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _ALL_TO_ALL, _BROADCAST, _PERMUTE = range(6)
+
+class Kind(enum.IntEnum):
+    """lz_collective_kind."""
+
+    ALL_REDUCE = 0
+    ALL_GATHER = 1
+    REDUCE_SCATTER = 2
+    ALL_TO_ALL = 3
+    BROADCAST = 4
+    PERMUTE = 5
 
 
-def _run(
-    kind: int, tensors: Sequence[torch.Tensor], op: str = "", positions: Iterable[int] = ()
+class Collective(NamedTuple):
+    """lz_collective."""
+
+    kind: Kind
+    reduction: str = ""
+    positions: Sequence[int] = ()
+
+
+def run(
+    collective: Collective, tensors: Sequence[torch.Tensor], processes: Sequence[int] = ()
 ) -> list[torch.Tensor]:
-    return list(_native.call("collective", kind, list(tensors), op, [operator.index(at) for at in positions]))
+    """With `processes`, which must have joined, each of them calls this with its one tensor."""
+    kind, reduction, positions = collective
+    indices = [operator.index(at) for at in positions]
+    return list(_native.call("collective", int(kind), list(tensors), reduction, indices, list(processes)))
 
 
 def all_reduce(tensors: Sequence[torch.Tensor], op: str) -> list[torch.Tensor]:
     """Combines the tensors by "sum", "mul", "min", "max", or the bitwise "and" or "or"."""
-    return _run(_ALL_REDUCE, tensors, op)
+    return run(Collective(Kind.ALL_REDUCE, op), tensors)
 
 
 def all_gather(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Stacks the tensors: each result is [n, *shape]."""
-    return _run(_ALL_GATHER, tensors)
+    return run(Collective(Kind.ALL_GATHER), tensors)
 
 
 def reduce_scatter(tensors: Sequence[torch.Tensor], op: str) -> list[torch.Tensor]:
     """Of tensors [n, *rest], result i combines the rows i, and is [*rest]."""
-    return _run(_REDUCE_SCATTER, tensors, op)
+    return run(Collective(Kind.REDUCE_SCATTER, op), tensors)
 
 
 def all_to_all(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Of tensors [n, *rest], row j of result i is row i of tensor j."""
-    return _run(_ALL_TO_ALL, tensors)
+    return run(Collective(Kind.ALL_TO_ALL), tensors)
 
 
 def broadcast(tensors: Sequence[torch.Tensor], root: int) -> list[torch.Tensor]:
     """Each result is a copy of `tensors[root]`."""
-    return _run(_BROADCAST, tensors, positions=[root])
+    return run(Collective(Kind.BROADCAST, positions=[root]), tensors)
 
 
 def permute(tensors: Sequence[torch.Tensor], pairs: Iterable[Sequence[int]]) -> list[torch.Tensor]:
     """For each (source, target), result `target` is a copy of `tensors[source]`. The others are zeros."""
-    return _run(_PERMUTE, tensors, positions=[at for source, target in pairs for at in (source, target)])
+    positions = [at for source, target in pairs for at in (source, target)]
+    return run(Collective(Kind.PERMUTE, positions=positions), tensors)

@@ -13,6 +13,14 @@ def is_started() -> bool:
     return bool(_native.core().lz_runtime_is_started())
 
 
+def start_if_ranks_must_join() -> None:
+    """GPUs start together, so a rank that waits in a collective must not keep the others from starting."""
+    from lazuli import _plugins  # It needs the ranks, which need this module.
+
+    if not is_started() and _plugins.platform() == "CUDA":
+        device_count()
+
+
 def platform() -> str:
     """The plugin's name for itself: "cpu", "cuda" or "tpu"."""
     return str(_native.call("platform"))
@@ -20,6 +28,12 @@ def platform() -> str:
 
 def device_count() -> int:
     return int(_native.call("device_count"))
+
+
+def gpu_of(index: int | None = None) -> torch.device | None:
+    """PyTorch's name for the GPU of a device, by default the current one, or None if it is no GPU."""
+    gpu = _native.call("gpu", current_device() if index is None else index)
+    return torch.device("cuda", gpu) if gpu >= 0 else None
 
 
 def current_device() -> int:
@@ -78,6 +92,6 @@ def seed_as_rank(seed: int) -> None:
     manual_seed(seed, current_device() if place.replica.place else None)
 
 
-def stablehlo(tensors: Iterable[torch.Tensor], tuned: bool = False) -> str:
-    """The program that would compute the tensors: portable, or with calls to the tuned CPU kernels."""
-    return str(_native.call("stablehlo", list(tensors), tuned))
+def stablehlo(tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False) -> str:
+    """The program that would compute the tensors: portable, with the tuned CPU kernels, or for a GPU."""
+    return str(_native.call("stablehlo", list(tensors), 2 if cuda else int(tuned)))  # lz_target

@@ -16,8 +16,7 @@ typedef enum runtime_state { kNotStarted, kStarting, kStarted, kForked } runtime
 static struct {
   pthread_mutex_t mutex;  // For configuring and starting.
   _Atomic runtime_state state;
-  char *plugin_path, *missing_plugin_advice;
-  int cpu_device_count;
+  lz_runtime_options options;  // Owns its texts.
   atomic_bool is_spmd;
   lz_client *client;
   lz_cache *cache;
@@ -38,18 +37,20 @@ bool lz_runtime_is_forked(void) { return runtime.state == kForked; }
 
 bool lz_runtime_is_started(void) { return runtime.state == kStarted; }
 
-static void set_text(char **field, const char *text) {
-  free(*field);
-  *field = text ? strdup(text) : NULL;
+static const char *replace_text(const char *old, const char *text) {
+  free((void *)old);
+  return text ? strdup(text) : NULL;
 }
 
 lz_status lz_runtime_configure(const lz_runtime_options *options) {
   pthread_mutex_lock(&runtime.mutex);
   bool is_too_late = runtime.state != kNotStarted;
   if (!is_too_late) {
-    set_text(&runtime.plugin_path, options->plugin_path);
-    set_text(&runtime.missing_plugin_advice, options->missing_plugin_advice);
-    runtime.cpu_device_count = options->cpu_device_count;
+    lz_runtime_options old = runtime.options, *kept = &runtime.options;
+    *kept = *options;
+    kept->plugin_path = replace_text(old.plugin_path, options->plugin_path);
+    kept->missing_plugin_advice = replace_text(old.missing_plugin_advice, options->missing_plugin_advice);
+    kept->cuda_folder = replace_text(old.cuda_folder, options->cuda_folder);
   }
   pthread_mutex_unlock(&runtime.mutex);
   return is_too_late ? lz_status_create(LZ_INVALID_ARGUMENT, "the xla runtime has already started") : NULL;
@@ -67,17 +68,15 @@ void lz_runtime_use_spmd(void) {
 }
 
 static lz_status start(void) {
-  if (!runtime.plugin_path) {
-    return lz_status_create(
-        LZ_UNAVAILABLE, "%s",
-        runtime.missing_plugin_advice ? runtime.missing_plugin_advice : "no PJRT plugin is configured");
-  }
-  if (!runtime.client)
-    LZ_TRY(lz_client_create(runtime.plugin_path, runtime.cpu_device_count, &runtime.client));
+  const char *advice = runtime.options.missing_plugin_advice;
+  if (!runtime.options.plugin_path)
+    return lz_status_create(LZ_UNAVAILABLE, "%s", advice ? advice : "no PJRT plugin is configured");
+  if (!runtime.client) LZ_TRY(lz_client_create(&runtime.options, &runtime.client));
   lz_precision_read_environment();
   bool is_tuned = lz_client_is_cpu(runtime.client) && lz_env_flag("LAZULI_CPU_KERNELS", true);
   if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));
-  runtime.cache = lz_cache_create(runtime.client, is_tuned ? LZ_TARGET_TUNED_CPU : LZ_TARGET_PORTABLE);
+  lz_target target = lz_client_is_cuda(runtime.client) ? LZ_TARGET_CUDA : LZ_TARGET_PORTABLE;
+  runtime.cache = lz_cache_create(runtime.client, is_tuned ? LZ_TARGET_TUNED_CPU : target);
   runtime.device_count = lz_client_device_count(runtime.client);
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
   for (int i = 0; i < runtime.device_count; i++)
@@ -146,6 +145,19 @@ lz_status lz_device_wait(int device) {
   LZ_TRY(lz_runtime_device(device, &found));
   LZ_TRY(lz_launcher_await_all(found->launcher));
   return lz_launcher_take_error(found->launcher);
+}
+
+lz_status lz_device_gpu(int device, int *out_gpu) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  *out_gpu = -1;
+  return lz_client_is_cuda(found->client) ? lz_client_hardware_id(found->client, device, out_gpu) : NULL;
+}
+
+lz_status lz_device_memory_use(int device, lz_memory_use *out_use) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  return lz_client_memory_use(found->client, device, out_use);
 }
 
 void lz_runtime_forget_programs(void) {

@@ -1,11 +1,14 @@
 #include "base/precision.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "base/host.h"
 
 static lz_dtype stored_float32 = LZ_F32, stored_float64 = LZ_F64;
-static _Atomic lz_precision matmul_precision = LZ_PRECISION_HIGHEST;
+static _Atomic lz_precision matmul_precision = LZ_PRECISION_HIGHEST,
+                            convolution_precision = LZ_PRECISION_HIGHEST;
+static atomic_bool is_deterministic;
 
 void lz_precision_read_environment(void) {
   bool all_bfloat16 = lz_env_flag("XLA_USE_BF16", false), halved = lz_env_flag("XLA_DOWNCAST_BF16", false);
@@ -17,13 +20,28 @@ lz_dtype lz_stored_dtype(lz_dtype dtype) {
   return dtype == LZ_F32 ? stored_float32 : dtype == LZ_F64 ? stored_float64 : dtype;
 }
 
-void lz_runtime_set_matmul_precision(lz_precision precision) {
-  matmul_precision = precision <= LZ_PRECISION_MEDIUM ? precision : LZ_PRECISION_HIGHEST;
+// A host may pass its settings on before every operator, so this is a plain store.
+static void set_precision(_Atomic lz_precision *setting, lz_precision precision) {
+  atomic_store_explicit(setting, precision <= LZ_PRECISION_MEDIUM ? precision : LZ_PRECISION_HIGHEST,
+                        memory_order_relaxed);
 }
 
-// Factors that are kept as bfloat16 have no further bits to multiply.
-lz_precision lz_matmul_precision(void) {
-  return stored_float32 == LZ_BF16 ? LZ_PRECISION_MEDIUM : matmul_precision;
+void lz_runtime_set_matmul_precision(lz_precision precision) { set_precision(&matmul_precision, precision); }
+
+void lz_runtime_set_convolution_precision(lz_precision precision) {
+  set_precision(&convolution_precision, precision);
+}
+
+void lz_runtime_set_deterministic(bool is_on) {
+  atomic_store_explicit(&is_deterministic, is_on, memory_order_relaxed);
+}
+
+void lz_numerics_tighten(lz_numerics *numerics) {
+  numerics->is_deterministic |= is_deterministic;
+  if (stored_float32 == LZ_BF16) return;  // Such factors have no further bits to multiply.
+  lz_precision products = matmul_precision, convolutions = convolution_precision;
+  if (products < numerics->products) numerics->products = products;
+  if (convolutions < numerics->convolutions) numerics->convolutions = convolutions;
 }
 
 static double load_float(lz_dtype dtype, const char *bytes) {

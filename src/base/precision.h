@@ -1,4 +1,4 @@
-// The process's two ways to trade precision for speed. Thread-safe.
+// The process's ways to trade precision for speed. Thread-safe.
 #ifndef LZ_BASE_PRECISION_H_
 #define LZ_BASE_PRECISION_H_
 
@@ -10,7 +10,21 @@ void lz_precision_read_environment(void);
 // What a tensor of `dtype` is kept as on the device: itself, unless one of those variables narrows it.
 lz_dtype lz_stored_dtype(lz_dtype dtype);
 
-lz_precision lz_matmul_precision(void);
+// What an accelerator may do for speed.
+typedef struct lz_numerics {
+  lz_precision products, convolutions;  // In float32.
+  bool is_deterministic;
+} lz_numerics;
+
+#define LZ_LOOSEST_NUMERICS ((lz_numerics){LZ_PRECISION_MEDIUM, LZ_PRECISION_MEDIUM})
+#define LZ_FULL_PRECISION ((lz_numerics){LZ_PRECISION_HIGHEST, LZ_PRECISION_HIGHEST})
+
+// Makes `numerics` at least as strict as the process's settings.
+void lz_numerics_tighten(lz_numerics *numerics);
+
+static inline uint64_t lz_numerics_code(lz_numerics numerics) {
+  return numerics.products | numerics.convolutions << 2 | (unsigned)numerics.is_deterministic << 4;
+}
 
 // Converts between bfloat16, float32 and float64 on the host.
 void lz_convert_floats(lz_dtype from, const void *source, int64_t count, lz_dtype to, void *out_target);

@@ -37,6 +37,7 @@ lz_array *lz_array_retain(lz_array *array) {
 void lz_array_release(lz_array *array) {
   if (!array || atomic_fetch_sub(&array->references, 1) > 1) return;
   for (int i = 0; i < array->shard_count; i++) lz_buffer_release(array->client, array->shards[i]);
+  if (array->give_back) array->give_back(array->lender);
   lz_status_release(array->error);
   free(array);
 }

@@ -18,6 +18,10 @@ typedef struct lz_array {
   lz_type type;
   const lz_sharding *sharding;  // Interned.
   bool is_uploaded;
+  // Set if its memory is another library's. No step overwrites it, and a run that reads it holds it to its
+  // end.
+  void (*give_back)(void *lender);
+  void *lender;
 
   // Under the device's lock:
   int owners;                     // Who may still read it. With none, a step may overwrite it.

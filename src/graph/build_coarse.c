@@ -73,16 +73,15 @@ lz_value lz_layer_norm_grad(lz_value grad, lz_value x, lz_value scale, lz_value 
                       &(lz_node_spec){LZ_LAYER_NORM_GRAD, LZ_OPERANDS(grad, x, scale, mean, inverse_std)});
 }
 
-lz_value lz_attention(lz_value q, lz_value k, lz_value v, lz_value scale, lz_value bias, bool causal) {
-  lz_attention_attrs attrs = {causal};
+lz_value lz_attention(lz_value q, lz_value k, lz_value v, lz_value scale, lz_value bias,
+                      lz_attention_attrs attrs) {
   lz_value operands[] = {q, k, v, scale, bias};
   return lz_graph_add(lz_graph_of(q), &(lz_node_spec){LZ_ATTENTION, operands, LZ_COUNT_OF(operands) - !bias,
                                                       LZ_ATTRS(attrs)});
 }
 
 lz_value lz_attention_grad(lz_value grad, lz_value output, lz_value log_sum_exp, lz_value q, lz_value k,
-                           lz_value v, lz_value scale, lz_value bias, bool causal) {
-  lz_attention_attrs attrs = {causal};
+                           lz_value v, lz_value scale, lz_value bias, lz_attention_attrs attrs) {
   lz_value operands[] = {grad, output, log_sum_exp, q, k, v, scale, bias};
   return lz_graph_add(lz_graph_of(q), &(lz_node_spec){LZ_ATTENTION_GRAD, operands,
                                                       LZ_COUNT_OF(operands) - !bias, LZ_ATTRS(attrs)});

@@ -61,15 +61,17 @@ lz_value lz_layer_norm(lz_value x, lz_value scale, lz_value bias, lz_value epsil
 lz_value lz_layer_norm_grad(lz_value grad, lz_value x, lz_value scale, lz_value mean, lz_value inverse_std);
 
 typedef struct lz_attention_attrs {
-  int64_t causal;  // Query i sees keys 0 to i.
+  int64_t causal;       // Query i sees keys 0 to i.
+  int64_t given_dtype;  // The narrowest that holds q, k, v and the bias exactly.
 } lz_attention_attrs;
 
 // softmax(scale * q k^T + bias) v, for q [batch, heads, queries, width] and k, v [batch, heads, keys, any].
 // `scale` has rank 0. `bias` is NULL, or has rank 4 and broadcasts to [batch, heads, queries, keys].
 // Two results: the output, and each query's log-sum-exp. Both are 0 for a query that sees no key.
-lz_value lz_attention(lz_value q, lz_value k, lz_value v, lz_value scale, lz_value bias, bool causal);
+lz_value lz_attention(lz_value q, lz_value k, lz_value v, lz_value scale, lz_value bias,
+                      lz_attention_attrs attrs);
 // Three results: the gradients of q, k and v. The operands are grad, output, log_sum_exp, then as above.
 lz_value lz_attention_grad(lz_value grad, lz_value output, lz_value log_sum_exp, lz_value q, lz_value k,
-                           lz_value v, lz_value scale, lz_value bias, bool causal);
+                           lz_value v, lz_value scale, lz_value bias, lz_attention_attrs attrs);
 
 #endif  // LZ_GRAPH_COARSE_H_

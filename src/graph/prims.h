@@ -112,6 +112,7 @@ enum {
   X(ALL_GATHER, all_gather, "stablehlo.all_gather", collective, ANY, PLAIN) \
   X(ALL_TO_ALL, all_to_all, "stablehlo.all_to_all", collective, ANY, PLAIN) \
   X(EXCHANGE_PAIRS, exchange_pairs, "stablehlo.collective_permute", exchange_pairs, ANY, PLAIN) \
+  X(CUDNN_ATTENTION, cudnn_attention, "stablehlo.custom_call", cudnn_attention, FLOAT, DECLARED) \
   X(KERNEL, kernel, "stablehlo.custom_call", kernel, ANY, DECLARED)
 
 #define LZ_COARSE_PRIMS(X) \
@@ -237,6 +238,14 @@ typedef struct lz_collective_attrs {
   int64_t replica_count;
   int64_t combiner;  // For the two that reduce: ADD, MUL, MAX or MIN.
 } lz_collective_attrs;
+
+// From q, k, v and perhaps a bias, to the output and the log-sum-exp; or from q, k, v, the log-sum-exp, the
+// output's gradient, perhaps a bias, and the output, to the gradients of q, k and v. Heads are dimension 2 of
+// the operands that have a width, and dimension 1 of the rest and of the results.
+typedef struct lz_cudnn_attention_attrs {
+  int64_t is_backward, has_bias, causal;
+  double scale;
+} lz_cudnn_attention_attrs;
 
 // KERNEL: this, then any words, which the handler gets as the i64 array attribute "params".
 typedef struct lz_kernel_header {

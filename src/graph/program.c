@@ -53,7 +53,7 @@ static void rewrite_node(lz_rewriter *rewriter, lz_rewrite_rule rule, const lz_n
 lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, void *context,
                              lz_program **out_program) {
   lz_program *program = lz_program_create();
-  program->precision = source->precision;
+  program->numerics = source->numerics;
   program->team = source->team;
   int *uses = count_uses(source);
   lz_value *mapped = lz_alloc((size_t)source->graph.value_count * sizeof(lz_value));

@@ -2,6 +2,7 @@
 #ifndef LZ_GRAPH_PROGRAM_H_
 #define LZ_GRAPH_PROGRAM_H_
 
+#include "base/precision.h"
 #include "graph/graph.h"
 
 typedef struct lz_program_output {
@@ -16,7 +17,7 @@ typedef struct lz_program {
   lz_graph graph;
   LZ_LIST(lz_value) parameters;  // Its INPUT and SCALAR nodes, in the order of the arguments.
   LZ_LIST(lz_program_output) outputs;
-  lz_precision precision;  // Of float32 matrix products.
+  lz_numerics numerics;
   lz_team team;
 } lz_program;
 

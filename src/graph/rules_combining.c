@@ -132,3 +132,11 @@ void lz_kernel_rule(lz_node *node) {
                                      lz_type_equal(node->operands[operand]->type, node->results[i].type)));
   }
 }
+
+void lz_cudnn_attention_rule(lz_node *node) {
+  LZ_REQUIRE(node, (size_t)node->attr_count * sizeof(int64_t) == sizeof(lz_cudnn_attention_attrs));
+  const lz_cudnn_attention_attrs *attrs = lz_node_attrs(node);
+  LZ_REQUIRE(node, node->operand_count == (attrs->is_backward ? 6 : 3) + attrs->has_bias);
+  LZ_REQUIRE(node, node->result_count == (attrs->is_backward ? 3 : 2));
+  for (int i = 0; i < 3; i++) LZ_REQUIRE(node, lz_rank(node->operands[i]) == 4);
+}

@@ -18,6 +18,13 @@ static void write_precision(lz_writer *writer, lz_precision precision) {
            kNames[precision], kNames[precision]);
 }
 
+// A GPU multiplies 16-bit floats exactly in any case, and XLA keeps its fastest kernels for the default.
+static lz_precision full_precision(const lz_writer *writer, const lz_node *node) {
+  lz_dtype dtype = lz_dtype_of(node->results);
+  bool is_narrow = dtype == LZ_F16 || dtype == LZ_BF16;
+  return writer->target == LZ_TARGET_CUDA && is_narrow ? LZ_PRECISION_MEDIUM : LZ_PRECISION_HIGHEST;
+}
+
 static void write_matmul_attrs(lz_writer *writer, const lz_node *node) {
   int batch_rank = lz_rank(node->results) - 2;
   lz_shape batch = lz_axes_list(lz_axes_range(0, batch_rank));
@@ -26,7 +33,8 @@ static void write_matmul_attrs(lz_writer *writer, const lz_node *node) {
       "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = %s, rhs_batching_dimensions = %s, "
       "lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = [%d]>",
       LZ_SHOW(batch), LZ_SHOW(batch), batch_rank + 1, batch_rank);
-  write_precision(writer, lz_dtype_of(node->results) == LZ_F32 ? writer->precision : LZ_PRECISION_HIGHEST);
+  write_precision(writer, lz_dtype_of(node->results) == LZ_F32 ? writer->numerics.products
+                                                               : full_precision(writer, node));
 }
 
 static void write_conv_attrs(lz_writer *writer, const lz_node *node) {
@@ -39,7 +47,8 @@ static void write_conv_attrs(lz_writer *writer, const lz_node *node) {
            attrs->feature_groups, attrs->batch_groups);
   lz_write_slides(writer, attrs->slides, spatial_rank, "rhs_dilation");
   lz_write_array(writer, ", lhs_dilation", attrs->input_dilation, spatial_rank);
-  write_precision(writer, LZ_PRECISION_HIGHEST);
+  bool may_use_tf32 = writer->target == LZ_TARGET_CUDA && lz_dtype_of(node->results) == LZ_F32;
+  write_precision(writer, may_use_tf32 ? writer->numerics.convolutions : full_precision(writer, node));
 }
 
 static void write_fft_attrs(lz_writer *writer, const lz_node *node) {
@@ -58,17 +67,6 @@ static void write_solve_attrs(lz_writer *writer, const lz_node *node) {
   LZ_WRITE(writer,
            "left_side = %s, lower = %s, unit_diagonal = %s, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
            show_bool(attrs->left), show_bool(attrs->lower), show_bool(attrs->unit_diagonal));
-}
-
-static void write_row_major_layouts(lz_writer *writer, const char *name, const lz_ssa *values, int count) {
-  LZ_WRITE(writer, ", %s = [", name);
-  for (int i = 0; i < count; i++) {
-    lz_shape minor_to_major = values[i].type.shape;
-    for (int j = 0; j < minor_to_major.rank; j++) minor_to_major.dims[j] = minor_to_major.rank - 1 - j;
-    LZ_WRITE(writer, "%sdense<%s> : tensor<%dxindex>", i ? ", " : "",
-             minor_to_major.rank ? LZ_SHOW(minor_to_major) : "", minor_to_major.rank);
-  }
-  LZ_WRITE(writer, "]");
 }
 
 static void write_overwrites(lz_writer *writer, const lz_node *node) {
@@ -94,8 +92,8 @@ static void write_kernel_attrs(lz_writer *writer, const lz_node *node, const lz_
                  node->attr_count - name_words);
   LZ_WRITE(writer, "}");
   write_overwrites(writer, node);
-  write_row_major_layouts(writer, "operand_layouts", op->operands, op->operand_count);
-  write_row_major_layouts(writer, "result_layouts", op->results, op->result_count);
+  lz_write_row_major_layouts(writer, "operand_layouts", op->operands, op->operand_count);
+  lz_write_row_major_layouts(writer, "result_layouts", op->results, op->result_count);
 }
 
 static void write_shard_attrs(lz_writer *writer, const lz_node *node) {
@@ -177,6 +175,7 @@ static void write_node(lz_writer *writer, const lz_node *node, ssa_list *operand
     case LZ_ALL_GATHER:
     case LZ_ALL_TO_ALL:
     case LZ_EXCHANGE_PAIRS: lz_write_collective(writer, node); break;
+    case LZ_CUDNN_ATTENTION: lz_write_cudnn_attention(writer, node); break;
     default: write_plain_op(writer, node, operands);
   }
 }
@@ -237,7 +236,7 @@ lz_status lz_program_print(const lz_program *program, lz_target target, char **o
     }
   }
   lz_writer writer = {
-      .target = target, .precision = program->precision, .next_id = graph->value_count, .indent = 2};
+      .target = target, .numerics = program->numerics, .next_id = graph->value_count, .indent = 2};
   writer.varies = find_varying(graph);
   ssa_list values = {0};
   write_signature(&writer, program);

@@ -175,3 +175,14 @@ void lz_write_slides(lz_writer *writer, const lz_slide *slides, int count, const
   LZ_WRITE(writer, ", ");
   lz_write_array(writer, dilation_name, dilations, count);
 }
+
+void lz_write_row_major_layouts(lz_writer *writer, const char *name, const lz_ssa *values, int count) {
+  LZ_WRITE(writer, ", %s = [", name);
+  for (int i = 0; i < count; i++) {
+    lz_shape minor_to_major = values[i].type.shape;
+    for (int j = 0; j < minor_to_major.rank; j++) minor_to_major.dims[j] = minor_to_major.rank - 1 - j;
+    LZ_WRITE(writer, "%sdense<%s> : tensor<%dxindex>", i ? ", " : "",
+             minor_to_major.rank ? LZ_SHOW(minor_to_major) : "", minor_to_major.rank);
+  }
+  LZ_WRITE(writer, "]");
+}

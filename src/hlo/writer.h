@@ -2,13 +2,14 @@
 #ifndef LZ_HLO_WRITER_H_
 #define LZ_HLO_WRITER_H_
 
+#include "base/precision.h"
 #include "base/text.h"
 #include "graph/graph.h"
 
 typedef struct lz_writer {
   lz_text text;
   lz_target target;
-  lz_precision precision;
+  lz_numerics numerics;
   int next_id;  // For values that are no node's result.
   int indent;
   bool *varies;  // For each of the graph's values, whether it depends on a parameter.
@@ -42,6 +43,8 @@ void lz_write_type(lz_writer *writer, const lz_type *type);
 void lz_write_argument(lz_writer *writer, const lz_ssa *argument);
 // "name = array<i64: 1, 2>"
 void lz_write_array(lz_writer *writer, const char *name, const int64_t *values, int count);
+// ", name = [...]", with the row-major layout of each value.
+void lz_write_row_major_layouts(lz_writer *writer, const char *name, const lz_ssa *values, int count);
 
 // The attribute `mhlo.sharding = "..."`.
 void lz_write_sharding(lz_writer *writer, const lz_sharding *sharding);
@@ -69,7 +72,7 @@ lz_ssa lz_write_spread(lz_writer *writer, lz_ssa x, lz_shape shape);
 // The region of an op that combines elements.
 void lz_write_combiner(lz_writer *writer, int64_t combiner, lz_dtype dtype);
 
-// The nodes whose op has a region, those that take windows, and collectives.
+// The nodes whose op has a region, those that take windows, collectives, and cuDNN's.
 void lz_write_reduce(lz_writer *writer, const lz_node *node);
 void lz_write_arg_reduce(lz_writer *writer, const lz_node *node);
 void lz_write_reduce_window(lz_writer *writer, const lz_node *node);
@@ -79,6 +82,7 @@ void lz_write_gather(lz_writer *writer, const lz_node *node);
 void lz_write_window(lz_writer *writer, const lz_node *node);
 void lz_write_window_update(lz_writer *writer, const lz_node *node);
 void lz_write_collective(lz_writer *writer, const lz_node *node);
+void lz_write_cudnn_attention(lz_writer *writer, const lz_node *node);
 // The attributes of slides: strides, dilations and padding, under the given names.
 void lz_write_slides(lz_writer *writer, const lz_slide *slides, int count, const char *dilation_name);
 

@@ -7,7 +7,7 @@
 
 typedef struct attention_args {
   lz_value q, k, v, scale, bias;
-  bool causal;
+  lz_attention_attrs attrs;
 } attention_args;
 
 // [batch, heads, ...] as [batch, groups, heads / groups, ...].
@@ -62,9 +62,11 @@ static attention_args args_at(lz_call *call, int first, int options) {
   attention_args args = {.q = lz_arg_wide(call, first),
                          .k = repeat_heads(lz_arg_wide(call, first + 1), q.dims[1]),
                          .v = repeat_heads(lz_arg_wide(call, first + 2), q.dims[1]),
-                         .causal = lz_arg_bool(call, options + 1)};
+                         .attrs = {lz_arg_bool(call, options + 1), lz_arg_dtype(lz_arg_at(call, first))}};
   if (!lz_arg_is_none(call, options + 2)) {
     args.bias = mask_arg(call, options + 2, LZ_SHAPE(q.dims[0], q.dims[1], q.dims[2], k.dims[2]));
+    if (lz_arg_dtype(lz_arg_at(call, options + 2)) != args.attrs.given_dtype)
+      args.attrs.given_dtype = lz_dtype_of(args.q);
   }
   args.scale = lz_arg_is_none(call, options + 3) ? lz_const_like(args.q, 1 / sqrt((double)q.dims[3]))
                                                  : lz_arg_wide(call, options + 3);
@@ -74,7 +76,7 @@ static attention_args args_at(lz_call *call, int first, int options) {
 static lz_value attention(lz_call *call) {
   attention_args args = args_at(call, 0, 3);
   if (lz_failed(call)) return NULL;
-  lz_value output = lz_attention(args.q, args.k, args.v, args.scale, args.bias, args.causal);
+  lz_value output = lz_attention(args.q, args.k, args.v, args.scale, args.bias, args.attrs);
   lz_set_result(call, 1, output + 1);
   lz_set_result_layout(call, 0, lz_arg_at(call, 0));
   lz_set_result_order(call, 1, LZ_SHAPE(0, 2, 1));
@@ -85,7 +87,7 @@ static lz_value attention_backward(lz_call *call) {
   attention_args args = args_at(call, 1, 6);
   if (lz_failed(call)) return NULL;
   lz_value grads = lz_attention_grad(lz_arg_wide(call, 0), lz_arg_wide(call, 4), lz_arg_wide(call, 5), args.q,
-                                     args.k, args.v, args.scale, args.bias, args.causal);
+                                     args.k, args.v, args.scale, args.bias, args.attrs);
   for (int i = 1; i < 3; i++) {
     lz_set_result(call, i, lz_narrow(call, sum_repeated_heads(grads + i, lz_arg_shape(call, 1 + i).dims[1])));
   }

@@ -13,6 +13,10 @@ struct lz_client {
   int device_count;
   int device_ids[LZ_MAX_DEVICES];  // XLA's own, which need not count from 0.
   char platform[32];
+  char *cuda_folder;
+  lz_store store;
+  int process_index, process_count;  // The count is 0 unless it joined other processes.
+  int process_device_ids[LZ_MAX_DEVICES];
 };
 
 // Declares `name`, a pointer to a zeroed argument struct. A newer plugin refuses a struct shorter than the
@@ -24,6 +28,9 @@ struct lz_client {
   } name##_memory = {{0}}; \
   __typeof__(type) *const name = &name##_memory.args; \
   (name)->struct_size = sizeof(name##_memory)
+
+// The extension of that type, or NULL.
+const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type);
 
 // Consumes a plugin's error, which may be NULL.
 LZ_MUST_USE lz_status lz_client_status(const lz_client *client, PJRT_Error *error);

@@ -20,6 +20,37 @@ lz_status lz_buffer_upload(lz_client *client, int device, const lz_type *type, c
   return status;
 }
 
+static void forget_memory(void *address, void *context) {
+  (void)address;
+  (void)context;
+}
+
+lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, const void *address,
+                         lz_buffer **out_buffer) {
+  LZ_PJRT_ARGS(PJRT_Client_CreateViewOfDeviceBuffer_Args, view);
+  view->client = client->handle;
+  view->device = client->devices[device];
+  view->device_buffer_ptr = (void *)address;
+  view->element_type = kBufferTypes[type->dtype];
+  view->dims = type->shape.dims;
+  view->num_dims = (size_t)type->shape.rank;
+  view->on_delete_callback = forget_memory;
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_CreateViewOfDeviceBuffer, view));
+  *out_buffer = view->buffer;
+  return NULL;
+}
+
+lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **out_address) {
+  LZ_PJRT_ARGS(PJRT_Buffer_ReadyEvent_Args, ready);
+  LZ_PJRT_ARGS(PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args, pointer);
+  ready->buffer = pointer->buffer = buffer;
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Buffer_ReadyEvent, ready));
+  LZ_TRY(lz_event_consume(client, ready->event));
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, pointer));
+  *out_address = pointer->device_memory_ptr;
+  return NULL;
+}
+
 lz_status lz_buffer_copy_to(lz_client *client, lz_buffer *buffer, int device, lz_buffer **out_copy) {
   LZ_PJRT_ARGS(PJRT_Buffer_CopyToDevice_Args, copy);
   copy->buffer = buffer;

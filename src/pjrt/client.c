@@ -1,14 +1,6 @@
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/host.h"
-#include "base/memory.h"
 #include "pjrt/api.h"
-#include "pjrt/block_cache.h"
-
-enum { kOldestMinorVersion = 81 };
 
 // The FFI extension, whose header no wheel ships.
 typedef struct handler_registration {
@@ -45,81 +37,42 @@ lz_status lz_client_status(const lz_client *client, PJRT_Error *error) {
   return status;
 }
 
-static lz_status load_plugin(const char *path, lz_client *client, void **out_library) {
-  setenv("TF_CPP_MIN_LOG_LEVEL", "2", /*overwrite=*/0);  // XLA reads it as it loads.
-  *out_library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (!*out_library) return lz_status_create(LZ_UNAVAILABLE, "cannot load the PJRT plugin: %s", dlerror());
-  const PJRT_Api *(*get_api)(void) = (const PJRT_Api *(*)(void))dlsym(*out_library, "GetPjrtApi");
-  client->api = get_api ? get_api() : NULL;
-  if (!client->api)
-    return lz_status_create(LZ_UNAVAILABLE, "%s is not a PJRT plugin: it has no GetPjrtApi", path);
-  PJRT_Api_Version version = client->api->pjrt_api_version;
-  if (version.major_version != 0 || version.minor_version < kOldestMinorVersion) {
-    return lz_status_create(LZ_UNAVAILABLE, "%s has PJRT API %d.%d; install one with 0.%d or a later 0.x",
-                            path, version.major_version, version.minor_version, kOldestMinorVersion);
-  }
-  LZ_PJRT_ARGS(PJRT_Plugin_Initialize_Args, initialize);
-  return LZ_PJRT_CALL(client, PJRT_Plugin_Initialize, initialize);
-}
-
-static lz_status connect_client(lz_client *client, int cpu_device_count) {
-  PJRT_NamedValue option = {.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                            .name = "cpu_device_count",
-                            .name_size = strlen("cpu_device_count"),
-                            .type = PJRT_NamedValue_kInt64,
-                            .int64_value = cpu_device_count > 0 ? cpu_device_count : 1,
-                            .value_size = 1};
-  LZ_PJRT_ARGS(PJRT_Client_Create_Args, create);
-  create->create_options = &option;
-  create->num_options = 1;
-  // A plugin names its platform only once it has a client, and others refuse the CPU's option.
-  lz_status refused = LZ_PJRT_CALL(client, PJRT_Client_Create, create);
-  if (refused) {
-    lz_status_release(refused);
-    create->num_options = 0;
-    LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_Create, create));
-  }
-  LZ_PJRT_ARGS(PJRT_Client_PlatformName_Args, name);
-  LZ_PJRT_ARGS(PJRT_Client_AddressableDevices_Args, devices);
-  client->handle = name->client = devices->client = create->client;
-  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_PlatformName, name));
-  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_AddressableDevices, devices));
-  snprintf(client->platform, sizeof(client->platform), "%.*s", (int)name->platform_name_size,
-           name->platform_name);
-  client->devices = devices->addressable_devices;
-  client->device_count = (int)lz_min64((int64_t)devices->num_addressable_devices, LZ_MAX_DEVICES);
-  for (int i = 0; i < client->device_count; i++) {
-    LZ_PJRT_ARGS(PJRT_Device_GetDescription_Args, description);
-    LZ_PJRT_ARGS(PJRT_DeviceDescription_Id_Args, id);
-    description->device = client->devices[i];
-    LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_GetDescription, description));
-    id->device_description = description->device_description;
-    LZ_TRY(LZ_PJRT_CALL(client, PJRT_DeviceDescription_Id, id));
-    client->device_ids[i] = id->id;
-  }
-  return NULL;
-}
-
-lz_status lz_client_create(const char *plugin_path, int cpu_device_count, lz_client **out_client) {
-  lz_client client = {0};
-  void *library = NULL;
-  LZ_TRY(load_plugin(plugin_path, &client, &library));
-  LZ_TRY(lz_status_prefix(connect_client(&client, cpu_device_count), "the PJRT plugin did not start"));
-  if (lz_client_is_cpu(&client) && lz_env_flag("LAZULI_KEEP_MEMORY", true)) lz_block_cache_install(library);
-  *out_client = lz_alloc(sizeof(client));
-  **out_client = client;
-  return NULL;
-}
-
 int lz_client_device_count(const lz_client *client) { return client->device_count; }
 
 const char *lz_client_platform(const lz_client *client) { return client->platform; }
 
 bool lz_client_is_cpu(const lz_client *client) { return strcmp(client->platform, "cpu") == 0; }
 
-lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler) {
+bool lz_client_is_cuda(const lz_client *client) { return strcmp(client->platform, "cuda") == 0; }
+
+int lz_client_process_count(const lz_client *client) { return client->process_count; }
+
+int lz_client_process_index(const lz_client *client) { return client->process_index; }
+
+lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id) {
+  LZ_PJRT_ARGS(PJRT_Device_LocalHardwareId_Args, id);
+  id->device = client->devices[device];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_LocalHardwareId, id));
+  *out_id = id->local_hardware_id;
+  return NULL;
+}
+
+lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use) {
+  LZ_PJRT_ARGS(PJRT_Device_MemoryStats_Args, stats);
+  stats->device = client->devices[device];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_MemoryStats, stats));
+  *out_use = (lz_memory_use){stats->bytes_in_use, stats->peak_bytes_in_use, stats->bytes_limit};
+  return NULL;
+}
+
+const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type) {
   const PJRT_Extension_Base *extension = client->api->extension_start;
-  while (extension && extension->type != PJRT_Extension_Type_FFI) extension = extension->next;
+  while (extension && extension->type != type) extension = extension->next;
+  return extension;
+}
+
+lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler) {
+  const PJRT_Extension_Base *extension = lz_client_extension(client, PJRT_Extension_Type_FFI);
   if (!extension || extension->struct_size < sizeof(ffi_extension)) {
     return lz_status_create(LZ_UNAVAILABLE, "this plugin cannot call C kernels; set LAZULI_CPU_KERNELS=0");
   }

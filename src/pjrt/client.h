@@ -12,10 +12,16 @@ typedef struct PJRT_Event lz_event;
 typedef struct PJRT_LoadedExecutable lz_executable;
 
 // A client lasts as long as the process, because a plugin cannot be unloaded.
-LZ_MUST_USE lz_status lz_client_create(const char *plugin_path, int cpu_device_count, lz_client **out_client);
+LZ_MUST_USE lz_status lz_client_create(const lz_runtime_options *options, lz_client **out_client);
 int lz_client_device_count(const lz_client *client);
 const char *lz_client_platform(const lz_client *client);
 bool lz_client_is_cpu(const lz_client *client);
+bool lz_client_is_cuda(const lz_client *client);
+// Of the processes that it joined, itself included. The count is 0 if it joined none.
+int lz_client_process_count(const lz_client *client);
+int lz_client_process_index(const lz_client *client);
+LZ_MUST_USE lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id);
+LZ_MUST_USE lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use);
 
 // Makes `handler`, an XLA_FFI_Handler, callable from programs as the custom call `name`.
 LZ_MUST_USE lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler);
@@ -23,6 +29,11 @@ LZ_MUST_USE lz_status lz_client_register_handler(lz_client *client, const char *
 // Copies row-major `data` before it returns.
 LZ_MUST_USE lz_status lz_buffer_upload(lz_client *client, int device, const lz_type *type, const void *data,
                                        lz_buffer **out_buffer);
+// Stands for row-major memory of the device, which it does not own. No run may overwrite it.
+LZ_MUST_USE lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, const void *address,
+                                     lz_buffer **out_buffer);
+// Waits until it has its contents, and says where they are on its device.
+LZ_MUST_USE lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **out_address);
 LZ_MUST_USE lz_status lz_buffer_copy_to(lz_client *client, lz_buffer *buffer, int device,
                                         lz_buffer **out_copy);
 // Blocks, and writes row-major data.
@@ -35,7 +46,8 @@ void lz_buffer_release(lz_client *client, lz_buffer *buffer);
 // The devices that run a program together. Zero is for a program that runs on any one device.
 typedef struct lz_team {
   int count;
-  bool is_partitioned;  // XLA divides the program among them. Otherwise each runs a replica.
+  bool is_partitioned;   // XLA divides the program among them. Otherwise each runs a replica.
+  bool spans_processes;  // The devices are named by their processes, which have one each.
   uint8_t devices[LZ_MAX_DEVICES];
 } lz_team;
 
@@ -44,6 +56,8 @@ typedef struct lz_build_options {
   // For a partitioned program: which outputs have a sharding in the text. XLA chooses the others'.
   const bool *is_pinned;
   int output_count;
+  bool is_deterministic;
+  bool is_cautious;  // Leaves out the flags that are only for speed, which a plugin may not know.
 } lz_build_options;
 
 // Blocks while XLA compiles StableHLO text.
@@ -57,8 +71,8 @@ LZ_MUST_USE lz_status lz_executable_shardings(lz_client *client, lz_executable *
 LZ_MUST_USE lz_status lz_executable_launch(lz_client *client, lz_executable *executable, int device,
                                            lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
                                            lz_event **out_done);
-// The same on all `count` devices of its team at once. Inputs and outputs have a row for each, in the team's
-// order, and each has an event.
+// The same on all `count` of its team's devices in this process at once. Inputs and outputs have a row for
+// each, in the team's order, and each has an event.
 LZ_MUST_USE lz_status lz_executable_launch_team(lz_client *client, lz_executable *executable, int count,
                                                 lz_buffer *const *inputs, int input_count,
                                                 lz_buffer **out_outputs, int output_count,

@@ -1,5 +1,8 @@
 #include "pjrt/options.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "pjrt/api.h"
 
 // Field numbers of compile_options.proto and xla_data.proto.
@@ -8,26 +11,60 @@ enum { kDeviceOrdinal = 1, kReplicaCount = 4, kPartitionCount = 5, kDeviceAssign
 enum { kUsePartitioner = 6, kPropagateToOutputs = 12 };
 enum { kAssignedReplicas = 1, kAssignedPartitions = 2, kPartitionDevices = 3, kReplicaDeviceIds = 1 };
 enum { kMapKey = 1, kMapValue = 2 };
-enum { kBoolOverride = 2 };
+enum { kTextOverride = 1, kBoolOverride = 2, kNumberOverride = 3 };
 
 // Sending the DebugOptions message instead would reset every flag that it leaves out.
-static void override_flag(lz_message *options, const char *name, bool on) {
-  lz_message value = {0}, entry = {0};
-  lz_message_add_number(&value, kBoolOverride, on);
+static void override(lz_message *options, const char *name, lz_message value) {
+  const char *users_flags = getenv("XLA_FLAGS");
+  if (users_flags && strstr(users_flags, name)) {
+    free(value.items);
+    return;
+  }
+  lz_message entry = {0};
   lz_message_add_text(&entry, kMapKey, name);
   lz_message_add_part(&entry, kMapValue, value);
   lz_message_add_part(options, kFlagOverrides, entry);
 }
 
+static void override_number(lz_message *options, const char *name, unsigned kind, uint64_t number) {
+  lz_message value = {0};
+  lz_message_add_number(&value, kind, number);
+  override(options, name, value);
+}
+
+static void override_flag(lz_message *options, const char *name, bool on) {
+  override_number(options, name, kBoolOverride, on);
+}
+
+static void override_text(lz_message *options, const char *name, const char *text) {
+  lz_message value = {0};
+  lz_message_add_text(&value, kTextOverride, text);
+  override(options, name, value);
+}
+
+static void add_cuda_flags(lz_message *options, const lz_client *client, const lz_build_options *asked) {
+  if (client->cuda_folder) override_text(options, "xla_gpu_cuda_data_dir", client->cuda_folder);
+  if (asked->is_deterministic) override_flag(options, "xla_gpu_deterministic_ops", true);
+  // Processes compile different steps at different times, so none may wait for another's share of the tuning.
+  if (client->process_count) override_flag(options, "xla_gpu_shard_autotuning", false);
+  if (asked->is_cautious) return;
+  // The whole step as one CUDA graph.
+  override_text(options, "xla_gpu_enable_command_buffer",
+                "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION");
+  override_number(options, "xla_gpu_graph_min_graph_size", kNumberOverride, 1);
+  // Trying Triton's kernels for each product takes most of a compile.
+  override_flag(options, "xla_gpu_enable_triton_gemm", false);
+}
+
 static lz_message assign_devices(const lz_client *client, const lz_team *team, int replicas, int partitions) {
+  const int *device_ids = team->spans_processes ? client->process_device_ids : client->device_ids;
   lz_message assignment = {0};
   lz_message_add_number(&assignment, kAssignedReplicas, (uint64_t)replicas);
   lz_message_add_number(&assignment, kAssignedPartitions, (uint64_t)partitions);
   for (int partition = 0; partition < partitions; partition++) {
     lz_message ids = {0}, devices = {0};
     for (int replica = 0; replica < replicas; replica++)
-      lz_message_add_varint(&ids,
-                            (uint64_t)client->device_ids[team->devices[replica * partitions + partition]]);
+      lz_message_add_varint(&ids, (uint64_t)device_ids[team->devices[replica * partitions + partition]]);
     lz_message_add_part(&devices, kReplicaDeviceIds, ids);
     lz_message_add_part(&assignment, kPartitionDevices, devices);
   }
@@ -41,10 +78,10 @@ lz_message lz_compile_options(const lz_client *client, const lz_build_options *a
       replicas = team->count ? team->count / partitions : 1;
   lz_message_add_number(&build, kReplicaCount, (uint64_t)replicas);
   lz_message_add_number(&build, kPartitionCount, (uint64_t)partitions);
-  if (team->count) {
-    lz_message_add_number(&build, kDeviceOrdinal, (uint64_t)-1);  // Left out, it would mean device 0.
+  // Left out, it would mean device 0, which may be another process's.
+  if (team->count || lz_client_is_cuda(client)) lz_message_add_number(&build, kDeviceOrdinal, (uint64_t)-1);
+  if (team->count)
     lz_message_add_part(&build, kDeviceAssignment, assign_devices(client, team, replicas, partitions));
-  }
   if (team->is_partitioned) {
     lz_message open = {0};
     for (int i = 0; i < asked->output_count; i++) lz_message_add_varint(&open, !asked->is_pinned[i]);
@@ -56,5 +93,6 @@ lz_message lz_compile_options(const lz_client *client, const lz_build_options *a
   // A cast to bfloat16 and back must round, and a maximum must not drop NaN.
   override_flag(&options, "xla_allow_excess_precision", false);
   if (lz_client_is_cpu(client)) override_flag(&options, "xla_cpu_enable_fast_min_max", false);
+  if (lz_client_is_cuda(client)) add_cuda_flags(&options, client, asked);
   return options;
 }

@@ -312,10 +312,11 @@ static lz_change boundary_change(const lz_outline *now, const lz_outline *before
     lz_text_add(&change.what, "it runs on other devices");
     return change;
   }
-  bool is_precision = a->precision != b->precision;
+  bool is_precision = lz_numerics_code(a->numerics) != lz_numerics_code(b->numerics);
   lz_change change = {is_precision ? LZ_CHANGE_PRECISION : LZ_CHANGE_NEW, lz_name_intern("")};
-  lz_text_add(&change.what, is_precision ? "the precision of float32 matrix products is another"
-                                         : "the same program has left the cache");
+  lz_text_add(&change.what, is_precision
+                                ? "the precision of float32 products, or determinism, is set otherwise"
+                                : "the same program has left the cache");
   return change;
 }
 

@@ -1,16 +1,19 @@
 #include "step/compile.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "base/host.h"
 #include "base/metrics.h"
 #include "step/disk.h"
 #include "step/lower.h"
 
 // The text holds all that Lazuli's version and settings decide. An executable has none of Lazuli's code: it
 // calls the kernels of the process that loads it, by the names and with the parameters in the text.
-static lz_hash128 key_of(const lz_compiler *compiler, const lz_team *team, const char *text) {
+static lz_hash128 key_of(const lz_compiler *compiler, const lz_program *program, const char *text) {
   lz_hash128 key = compiler->identity;
-  lz_hash128_add_bytes(&key, team->devices, (size_t)team->count);
+  lz_hash128_add_bytes(&key, program->team.devices, (size_t)program->team.count);
+  if (compiler->target == LZ_TARGET_CUDA) lz_hash128_add(&key, program->numerics.is_deterministic);
   lz_hash128_add_text(&key, text);
   return key;
 }
@@ -41,13 +44,37 @@ static void save(lz_client *client, lz_hash128 key, lz_executable *executable) {
 }
 
 static lz_status compile_text(lz_client *client, const lz_program *program, const char *text,
-                              lz_executable **out_executable) {
+                              bool is_cautious, lz_executable **out_executable) {
   bool *is_pinned = lz_alloc((size_t)program->outputs.count * sizeof(bool));
   for (int i = 0; i < program->outputs.count; i++) is_pinned[i] = program->outputs.items[i].is_pinned;
-  lz_build_options build = {program->team, is_pinned, program->outputs.count};
+  lz_build_options build = {program->team, is_pinned, program->outputs.count,
+                            program->numerics.is_deterministic, is_cautious};
   lz_status status = lz_executable_compile(client, text, &build, out_executable);
   free(is_pinned);
   return status;
+}
+
+// cuDNN's call and the flags for speed are XLA's internals, which another plugin or an older GPU may refuse.
+static lz_status compile_plainly(lz_client *client, const lz_program *program,
+                                 lz_executable **out_executable) {
+  lz_counter_add("PortableRecompile", 1);
+  char *text = NULL;
+  LZ_TRY(lz_program_lower(program, LZ_TARGET_PORTABLE, &text));
+  lz_status status = compile_text(client, program, text, /*is_cautious=*/true, out_executable);
+  free(text);
+  return status;
+}
+
+static lz_status compile_for_target(const lz_compiler *compiler, const lz_program *program, const char *text,
+                                    lz_executable **out_executable) {
+  lz_status refusal = compile_text(compiler->client, program, text, /*is_cautious=*/false, out_executable);
+  if (!refusal || compiler->target != LZ_TARGET_CUDA || lz_status_code(refusal) == LZ_OUT_OF_MEMORY)
+    return refusal;
+  if (lz_host_wants_debug())
+    fprintf(stderr, "lazuli: compiling a step again in its portable form, after: %s\n",
+            lz_status_message(refusal));
+  lz_status_release(refusal);
+  return compile_plainly(compiler->client, program, out_executable);
 }
 
 lz_status lz_compile(const lz_compiler *compiler, const lz_program *program, lz_executable **out_executable,
@@ -55,13 +82,13 @@ lz_status lz_compile(const lz_compiler *compiler, const lz_program *program, lz_
   int64_t start = lz_now_ns();
   char *text = NULL;
   lz_status status = lz_program_lower(program, compiler->target, &text);
-  lz_hash128 key = status ? (lz_hash128){0} : key_of(compiler, &program->team, text);
+  lz_hash128 key = status ? (lz_hash128){0} : key_of(compiler, program, text);
   *out_was_on_disk = !status && load(compiler->client, key, out_executable);
   if (*out_was_on_disk) {
     lz_counter_add("CachedCompile", 1);
   } else {
     lz_counter_add("UncachedCompile", 1);
-    if (!status) status = compile_text(compiler->client, program, text, out_executable);
+    if (!status) status = compile_for_target(compiler, program, text, out_executable);
     // Before its first run, after which the CPU plugin refuses to serialize a program that sorts.
     if (!status) save(compiler->client, key, *out_executable);
     lz_metric_add_time_since("CompileTime", start);

@@ -10,7 +10,7 @@
 enum { kMostUnlockedCompiles = 2 };
 
 lz_status lz_device_init(lz_device *device, int index, lz_client *client, lz_cache *cache) {
-  *device = (lz_device){client, cache, .recording.device = index, .precision = LZ_PRECISION_MEDIUM};
+  *device = (lz_device){client, cache, .recording.device = index, .numerics = LZ_LOOSEST_NUMERICS};
   pthread_mutex_init(&device->mutex, NULL);
   lz_graph_init(&device->recording.graph);
   return lz_launcher_create(client, index, &device->launcher);
@@ -68,7 +68,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
                          int64_t start_ns, lz_compiled **out_compiling) {
   lz_plan *plan = &device->plan;
   lz_value verdict = add_verdict(&device->recording.graph);
-  lz_plan_begin(plan, &device->recording.graph, device->precision);
+  lz_plan_begin(plan, &device->recording.graph, device->numerics);
   if (verdict) lz_plan_want(plan, verdict);
   visit_pending(device, only, NULL);
   lz_plan_finish(plan, /*may_donate=*/!only);
@@ -97,7 +97,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     lz_recording_reset(&device->recording);
     lz_history_end_step(&device->history, device->recording.device, start_ns);
     lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP);
-    device->precision = LZ_PRECISION_MEDIUM;
+    device->numerics = LZ_LOOSEST_NUMERICS;
   }
   return NULL;
 }
@@ -144,8 +144,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
 }
 
 void lz_device_end_op(lz_device *device, const char *op, lz_form form) {
-  lz_precision asked = lz_matmul_precision();
-  if (asked < device->precision) device->precision = asked;
+  lz_numerics_tighten(&device->numerics);
   uint64_t hash = device->recording.graph.rolling_hash;
   bool wants_line = !device->is_draft && lz_history_add(&device->history, &device->recording.graph, op, form);
   lz_device_unlock(device);

@@ -16,7 +16,7 @@ typedef struct lz_device {
   // Guards what follows, and every storage of the device. Never held across a host callback.
   pthread_mutex_t mutex;
   lz_recording recording;
-  lz_precision precision;  // The highest that a pending operator asked for.
+  lz_numerics numerics;  // The strictest that a pending operator asked for.
   lz_history history;
   lz_caps caps;
   lz_plan plan;

@@ -15,7 +15,7 @@ static lz_status find_program(lz_cache *cache, const lz_collective *collective, 
   lz_status status = lz_graph_take_error(&graph);
   if (!status) {
     lz_plan plan = {.team = *team};
-    lz_plan_begin(&plan, &graph, LZ_PRECISION_HIGHEST);
+    lz_plan_begin(&plan, &graph, LZ_FULL_PRECISION);
     lz_plan_want(&plan, result);
     lz_plan_finish(&plan, /*may_donate=*/false);
     lz_recorded_call call = {lz_collective_name(collective), LZ_FORM_FUNCTIONAL, graph.value_count};
@@ -28,22 +28,23 @@ static lz_status find_program(lz_cache *cache, const lz_collective *collective, 
 
 static lz_status run(lz_compiled *compiled, const lz_team *team, lz_array *const *inputs,
                      lz_array **out_arrays) {
+  int count = lz_team_local_count(team);
   lz_client *client = inputs[0]->client;
   lz_buffer *sent[LZ_MAX_DEVICES], *received[LZ_MAX_DEVICES] = {0};
   lz_event *done[LZ_MAX_DEVICES];
-  for (int i = 0; i < team->count; i++) sent[i] = inputs[i]->shards[0];
+  for (int i = 0; i < count; i++) sent[i] = inputs[i]->shards[0];
   if (compiled->run_count++) lz_counter_add("CachedCompile", 1);
 
   pthread_mutex_lock(&running);
   int64_t start_ns = lz_now_ns();
   lz_status status =
-      lz_executable_launch_team(client, compiled->executable, team->count, sent, 1, received, 1, done);
-  if (!status) status = lz_events_consume(client, done, team->count);
+      lz_executable_launch_team(client, compiled->executable, count, sent, 1, received, 1, done);
+  if (!status) status = lz_events_consume(client, done, count);
   pthread_mutex_unlock(&running);
   lz_metric_add_time_since("CollectiveTime", start_ns);
-  lz_explanation_add_run(compiled->explanation, team->devices[0], start_ns);
+  lz_explanation_add_run(compiled->explanation, team->spans_processes ? 0 : team->devices[0], start_ns);
 
-  for (int i = 0; i < team->count; i++) {
+  for (int i = 0; i < count; i++) {
     if (status) {
       lz_buffer_release(client, received[i]);
     } else {

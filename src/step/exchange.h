@@ -4,8 +4,10 @@
 
 #include "step/cache.h"
 
-// Takes a ready array from each of the team's devices, all of one type, and gives a ready one for each.
-// Blocks, so hold no lock.
+static inline int lz_team_local_count(const lz_team *team) { return team->spans_processes ? 1 : team->count; }
+
+// Takes a ready array from each of the team's devices in this process, all of one type, and gives a ready one
+// for each. Blocks, so hold no lock.
 LZ_MUST_USE lz_status lz_exchange(lz_cache *cache, const lz_collective *collective, const lz_team *team,
                                   lz_array *const *inputs, lz_array **out_arrays);
 

@@ -103,8 +103,16 @@ void lz_job_launch(lz_job *job, lz_client *client, int device, lz_scalar_buffers
   job->error = launch(job, client, scalars, inputs, evicted, evicted + input_total);
   // XLA holds what it still needs.
   for (int i = 0; i < input_total; i++) lz_buffer_release(client, evicted[i]);
-  for (int i = 0; i < job->input_count; i++) lz_array_release(job->inputs[i].array);
-  job->input_count = 0;
+  int borrowed_count = 0;
+  for (int i = 0; i < job->input_count; i++) {
+    lz_array *array = job->inputs[i].array;
+    if (array && array->give_back) {
+      job->inputs[borrowed_count++].array = array;
+    } else {
+      lz_array_release(array);
+    }
+  }
+  job->input_count = borrowed_count;
   free(inputs);
 }
 

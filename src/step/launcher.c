@@ -17,6 +17,7 @@ struct lz_launcher {
   lz_monitor monitor;
   lz_job *oldest, *newest;  // The unfinished jobs.
   lz_job *next_to_launch;
+  int running;  // Launched, and not finished.
   _Atomic int64_t submitted, finished;
   lz_status error;
 };
@@ -29,6 +30,7 @@ static void launch_next(lz_launcher *launcher) {
   while (launcher->scalars.count < job->width) LZ_PUSH(launcher->scalars, (lz_scalar_buffers){0});
   lz_job_launch(job, launcher->client, launcher->device, launcher->scalars.items);
   lz_monitor_lock(&launcher->monitor);
+  launcher->running++;
 }
 
 static void finish_oldest(lz_launcher *launcher) {
@@ -45,26 +47,31 @@ static void finish_oldest(lz_launcher *launcher) {
   }
   launcher->oldest = job->next;
   lz_job_release(job);
+  launcher->running--;
   launcher->finished++;
   lz_monitor_notify(&launcher->monitor);
 }
 
-static void *run(void *context) {
+// On the CPU two runs would compete for the cores, so one thread takes each job from start to end. An
+// accelerator's next launch overlaps its current run, which another thread waits for.
+static void *launch_jobs(void *context) {
   lz_launcher *launcher = context;
-  // An accelerator's next launch overlaps its current run. On the CPU the two runs would compete for the
-  // cores.
-  int most_running = lz_client_is_cpu(launcher->client) ? 1 : 2, running = 0;
+  bool also_finishes = lz_client_is_cpu(launcher->client);
   lz_monitor_lock(&launcher->monitor);
   for (;;) {
-    if (launcher->next_to_launch && running < most_running) {
-      launch_next(launcher);
-      running++;
-    } else if (running) {
-      finish_oldest(launcher);
-      running--;
-    } else {
-      lz_monitor_wait(&launcher->monitor);
-    }
+    while (!launcher->next_to_launch) lz_monitor_wait(&launcher->monitor);
+    launch_next(launcher);
+    also_finishes ? finish_oldest(launcher) : lz_monitor_notify(&launcher->monitor);
+  }
+  return NULL;
+}
+
+static void *finish_jobs(void *context) {
+  lz_launcher *launcher = context;
+  lz_monitor_lock(&launcher->monitor);
+  for (;;) {
+    while (!launcher->running) lz_monitor_wait(&launcher->monitor);
+    finish_oldest(launcher);
   }
   return NULL;
 }
@@ -74,10 +81,9 @@ lz_status lz_launcher_create(lz_client *client, int device, lz_launcher **out_la
   launcher->client = client;
   launcher->device = device;
   lz_monitor_init(&launcher->monitor);
-  lz_status status = lz_thread_start("lazuli-launch", run, launcher);
-  if (status) free(launcher);
-  *out_launcher = status ? NULL : launcher;
-  return status;
+  *out_launcher = launcher;  // Even on failure, since the first thread may have it.
+  LZ_TRY(lz_thread_start("lazuli-launch", launch_jobs, launcher));
+  return lz_client_is_cpu(client) ? NULL : lz_thread_start("lazuli-finish", finish_jobs, launcher);
 }
 
 void lz_launcher_submit(lz_launcher *launcher, lz_job *job) {

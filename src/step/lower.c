@@ -1,5 +1,6 @@
 #include "step/lower.h"
 
+#include "cuda/cuda.h"
 #include "hlo/in_place.h"
 #include "hlo/print.h"
 #include "kernels/kernels.h"
@@ -11,9 +12,11 @@ static bool expand_or_guard(lz_rewriter *rewriter, const lz_node *node, const lz
 }
 
 lz_status lz_program_lower(const lz_program *program, lz_target target, char **out_text) {
-  if (program->team.count) target = LZ_TARGET_PORTABLE;  // XLA cannot see into a kernel to divide it.
+  // XLA cannot see into a kernel to divide it.
+  if (program->team.count && target == LZ_TARGET_TUNED_CPU) target = LZ_TARGET_PORTABLE;
   lz_program *placed = NULL, *expanded = NULL, *rounded = NULL, *pruned = NULL;
   lz_status status = target == LZ_TARGET_TUNED_CPU ? lz_kernels_place(program, &placed) : NULL;
+  if (target == LZ_TARGET_CUDA) status = lz_cuda_place(program, &placed);
   if (!status) status = lz_program_rewrite(placed ? placed : program, expand_or_guard, NULL, &expanded);
   if (!status) status = lz_program_round_products(expanded, &rounded);
   lz_rewrite_rule last_rule = program->team.is_partitioned ? lz_guard_partitioner : NULL;

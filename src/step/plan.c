@@ -4,9 +4,9 @@
 
 static lz_plan_value *info(const lz_plan *plan, lz_value value) { return &plan->values.items[value->id]; }
 
-void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_precision precision) {
+void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_numerics numerics) {
   plan->graph = graph;
-  plan->precision = precision;
+  plan->numerics = numerics;
   plan->nodes.count = plan->parameters.count = plan->outputs.count = plan->pins.count = plan->donated.count =
       0;
   LZ_RESERVE(plan->values, graph->value_count);
@@ -66,7 +66,8 @@ static void hash_node(const lz_plan *plan, const lz_node *node, bool with_sizes,
 
 // A lone number gains nothing from donation, and would compile again once it had moved to the device.
 static bool is_donatable(const lz_node *node) {
-  return node->prim == LZ_INPUT && node->bound.array->owners == 0 && lz_count(node->results) > 1;
+  return node->prim == LZ_INPUT && node->bound.array->owners == 0 && !node->bound.array->give_back &&
+         lz_count(node->results) > 1;
 }
 
 // XLA must copy a donor that is still needed when its heir is written. So an output takes only the input
@@ -128,7 +129,7 @@ static bool can_take(const lz_plan *plan, const lz_program_output *output, const
 void lz_plan_finish(lz_plan *plan, bool may_donate) {
   mark_needed(plan);
   plan->hash = (lz_hash128){0};
-  lz_hash128_add(&plan->hash, plan->precision);
+  lz_hash128_add(&plan->hash, lz_numerics_code(plan->numerics));
   if (plan->team.count) lz_hash128_add_bytes(&plan->hash, plan->team.devices, (size_t)plan->team.count);
   int value_count = 0;
   for (int i = 0; i < plan->graph->nodes.count; i++) {
@@ -164,7 +165,7 @@ uint64_t lz_plan_skeleton_hash(const lz_plan *plan) {
 
 lz_status lz_plan_to_program(const lz_plan *plan, lz_program **out_program) {
   lz_program *program = lz_program_create();
-  program->precision = plan->precision;
+  program->numerics = plan->numerics;
   program->team = plan->team;
   LZ_LIST(lz_value) copies = {0}, operands = {0};  // Copies are by number.
   LZ_RESERVE(copies, plan->graph->value_count + 1);

@@ -16,7 +16,7 @@ typedef struct lz_plan_value {
 // Zero is an empty plan. It keeps its memory from step to step.
 typedef struct lz_plan {
   const lz_graph *graph;
-  lz_precision precision;
+  lz_numerics numerics;
   lz_team team;                   // Its owner's to set.
   LZ_LIST(lz_plan_value) values;  // By id.
   LZ_LIST(const lz_node *) nodes;
@@ -29,7 +29,7 @@ typedef struct lz_plan {
 } lz_plan;
 
 // The graph must not grow between these.
-void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_precision precision);
+void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_numerics numerics);
 void lz_plan_want(lz_plan *plan, lz_value value);
 // Gives a wanted value of a partitioned step its sharding.
 void lz_plan_pin(lz_plan *plan, lz_value value, const lz_sharding *sharding);

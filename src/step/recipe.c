@@ -81,7 +81,7 @@ static lz_value copy_in_program(const lz_recipe *recipe, const lz_plan *plan, lz
 
 // The outputs and checks come in as values of the draft's graph, and leave as values of the program.
 static lz_status extract_program(const lz_draft *draft, lz_recipe *recipe, lz_plan *plan) {
-  lz_plan_begin(plan, &draft->recording->graph, LZ_PRECISION_HIGHEST);
+  lz_plan_begin(plan, &draft->recording->graph, LZ_FULL_PRECISION);
   for (int i = 0; i < recipe->outputs.count; i++) lz_plan_want(plan, recipe->outputs.items[i].value);
   for (int i = 0; i < recipe->checks.count; i++) lz_plan_want(plan, recipe->checks.items[i].failed);
   lz_plan_finish(plan, /*may_donate=*/false);

@@ -58,7 +58,7 @@ static void test_the_first_error_is_kept(void) {
 
 static void plan_for(lz_value value) {
   CHECK_OK(lz_graph_take_error(&graph));
-  lz_plan_begin(&plan, &graph, LZ_PRECISION_HIGHEST);
+  lz_plan_begin(&plan, &graph, LZ_FULL_PRECISION);
   lz_plan_want(&plan, value);
   lz_plan_finish(&plan, /*may_donate=*/true);
 }

@@ -64,6 +64,8 @@ def _is_among(op, patterns):
 
 
 def load_entries():
+    # Asking would start CUDA, which the forked workers could then not use.
+    torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
     # Slow, and it changes torch's global settings, so only a process of its own should import it.
     from torch.testing._internal import common_methods_invocations as database
 

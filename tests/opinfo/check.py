@@ -119,9 +119,8 @@ def _trial(op, case):
     except Exception:
         return None
     is_random = not torch.equal(random_state, torch.default_generator.get_state())
-    return _Trial(
-        case, expected, not (is_random or op.has_nondeterministic_output or op.name in UNINITIALISED)
-    )
+    is_unspecified = getattr(op, "has_nondeterministic_output", False) or op.name in UNINITIALISED
+    return _Trial(case, expected, not (is_random or is_unspecified))
 
 
 def _check_error(case, verdict):

@@ -111,6 +111,7 @@ def collective(
         if len(everyone) == 1:
             yield Alone()
             return
+        runtime.start_if_ranks_must_join()
         # A step's errors are raised here, before the others count on this rank's data.
         for index in {tensor.get_device() for tensor in tensors if tensor.device.type == "xla"}:
             runtime.end_step(wait=True, index=index)

@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from lazuli import RankError
 from lazuli.ranks import calls, store
 from lazuli.ranks.calls import Call, Ranks, Status
+from lazuli.ranks.devices import JoinedTransport
 from lazuli.ranks.gloo import GlooTransport
 from lazuli.ranks.place import Place
 from lazuli.ranks.transport import Alone, Transport
@@ -48,6 +49,7 @@ class ProcessJob:
     def __init__(self, place: Place, shared: Store | None = None) -> None:
         self.place = place
         self.pid = os.getpid()
+        self.has_joined_gpus = False
         self._store = shared
         self._lock = threading.RLock()
         self._status = Status()
@@ -78,7 +80,7 @@ class ProcessJob:
                     made = self._transport(everyone).exchange_padded(_encode(call), _CALL_BYTES)
                 calls.check_agreement(dict(zip(everyone, map(_decode, made), strict=True)))
                 with self._breaking():
-                    yield self._transport(group) if len(group) > 1 else Alone()
+                    yield self._fastest_transport(group) if len(group) > 1 else Alone()
             finally:
                 if not self._broken_by:
                     self._status.waits_for = ()
@@ -124,6 +126,10 @@ class ProcessJob:
                 # Leaked, since its destructor would wait for work that may never finish.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport.backend))
             raise
+
+    def _fastest_transport(self, ranks: Ranks) -> Transport:
+        host = self._transport(ranks)
+        return JoinedTransport(self.place.rank, ranks, host) if self.has_joined_gpus else host
 
     def _transport(self, ranks: Ranks) -> GlooTransport:
         if ranks not in self._transports:

@@ -13,8 +13,9 @@ from torch import Tensor
 from lazuli import RankError, device_collectives
 from lazuli.ranks import calls
 from lazuli.ranks.calls import Call, Ranks, Status
+from lazuli.ranks.devices import DeviceTransport
 from lazuli.ranks.place import Place
-from lazuli.ranks.transport import Alone, Transport, by_dtype, scale_in_place
+from lazuli.ranks.transport import Alone, Transport
 
 
 @dataclasses.dataclass
@@ -82,7 +83,7 @@ class ThreadJob:
             self._status.arrive(everyone, call)
         made = self.team.combine(self.place.rank, everyone, call, lambda given: [given] * len(given))
         calls.check_agreement(dict(zip(everyone, made, strict=True)))
-        yield _DeviceTransport(self.team, self.place.rank, group) if len(group) > 1 else Alone()
+        yield _ThreadTransport(self.team, self.place.rank, group) if len(group) > 1 else Alone()
 
     @contextlib.contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -97,49 +98,16 @@ class ThreadJob:
             self.team.changed.notify_all()
 
 
-class _DeviceTransport:
+class _ThreadTransport(DeviceTransport):
     def __init__(self, team: Team, rank: int, group: Ranks) -> None:
-        self._team, self._rank, self._group = team, rank, group
-        self.position, self.size = group.index(rank), len(group)
+        super().__init__(rank, group, team.devices[rank])
+        self._team = team
 
-    def _run(self, collective: Callable[..., list[Tensor]], tensor: Tensor, *options: Any) -> Tensor:
-        mine = tensor.to(self._team.devices[self._rank])
+    def _take_part(self, collective: device_collectives.Collective, tensor: Tensor) -> Tensor:
         result: Tensor = self._team.combine(
-            self._rank, self._group, mine, lambda all: collective(all, *options)
+            self._rank, self._group, tensor, lambda all: device_collectives.run(collective, all)
         )
-        return result.to(tensor.device)
-
-    def _run_in_place(
-        self, collective: Callable[..., list[Tensor]], tensors: Sequence[Tensor], option: Any
-    ) -> None:
-        device = self._team.devices[self._rank]
-        for alike in by_dtype(tensors):
-            flat = self._run(
-                collective, torch.cat([tensor.to(device).reshape(-1) for tensor in alike]), option
-            )
-            for tensor, part in zip(
-                alike, flat.split_with_sizes([tensor.numel() for tensor in alike]), strict=True
-            ):
-                tensor.copy_(part.view(tensor.shape))
-
-    def all_reduce(self, tensors: Sequence[Tensor], reduction: str, scale: float = 1) -> None:
-        self._run_in_place(device_collectives.all_reduce, tensors, reduction)
-        scale_in_place(tensors, scale)
-
-    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        self._run_in_place(device_collectives.broadcast, tensors, root)
-
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        return self._run(device_collectives.all_gather, tensor)
-
-    def reduce_scatter(self, rows: Tensor, reduction: str) -> Tensor:
-        return self._run(device_collectives.reduce_scatter, rows, reduction)
-
-    def all_to_all(self, rows: Tensor) -> Tensor:
-        return self._run(device_collectives.all_to_all, rows)
-
-    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        return self._run(device_collectives.permute, tensor, pairs)
+        return result
 
     def exchange(self, payload: bytes) -> list[bytes]:
         return list(self._team.combine(self._rank, self._group, payload, lambda given: [given] * len(given)))

@@ -15,7 +15,7 @@ def num_available_devices() -> int:
     if not os.environ.get("PJRT_DEVICE"):
         return 0
     here = place.of_process()
-    return here.local_size if here.size > 1 else _plugins.cpu_device_count()
+    return here.local_size if here.size > 1 else _plugins.rank_count()
 
 
 def get_tpu_env() -> dict[str, str]:

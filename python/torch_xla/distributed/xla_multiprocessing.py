@@ -31,7 +31,7 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> SpawnContext | None:
-    """Calls `fn(index, *args)` in `nprocs` processes, by default CPU_NUM_DEVICES. Raises what fails.
+    """Calls `fn(index, *args)` in `nprocs` processes, by default one for each device. Raises what fails.
 
     With `nprocs=1`, and in a process that is a rank already, as under torchrun, it calls `fn` here.
     Without `join` it returns at once, and the result's `join` waits.
@@ -48,7 +48,7 @@ def spawn(
     if nprocs == 1 or here.size > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
         _run_to_its_end(fn, here.local_rank, *args)
         return None
-    count = nprocs or _plugins.cpu_device_count()
+    count = nprocs or _plugins.rank_count()
     context = SpawnContext(functools.partial(_run_to_its_end, fn), args, count, daemon, start_method)
     if not join:
         return context

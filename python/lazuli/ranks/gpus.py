@@ -1,0 +1,55 @@
+"""Gives each process of a job its GPU, and lets the plugin find the others through the job's store."""
+
+import ctypes
+import os
+
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from lazuli import _native
+from lazuli.ranks import calls, jobs
+
+_MOST_PROCESSES = 128  # LZ_MAX_DEVICES
+_NO_VALUE, _UNREACHABLE = -1, -2  # As in lazuli.h.
+
+# The plugin may call these for as long as the process lives.
+_offered: list[_native.Store] = []
+
+
+def callbacks_for(shared: Store) -> _native.Store:
+    """Keys are written in hexadecimal, since the plugin's are bytes and the store's are text."""
+
+    def put(key: int, key_size: int, value: int, value_size: int) -> bool:
+        try:
+            shared.set(ctypes.string_at(key, key_size).hex(), ctypes.string_at(value, value_size))  # type: ignore[arg-type]
+        except BaseException:  # Nothing may cross the plugin's frames.
+            return False
+        return True
+
+    def get(key: int, key_size: int, out_value: int, capacity: int) -> int:
+        try:
+            name = ctypes.string_at(key, key_size).hex()
+            if not shared.check([name]):
+                return _NO_VALUE
+            value = shared.get(name)
+        except BaseException:
+            return _UNREACHABLE
+        if len(value) <= capacity:
+            ctypes.memmove(out_value, value, len(value))
+        return len(value)
+
+    _offered.append(_native.Store(_native.StorePut(put), _native.StoreGet(get)))
+    return _offered[-1]
+
+
+def choose_and_join(options: _native.RuntimeOptions, identifiers: list[str]) -> None:
+    """Waits for the other ranks. NCCL refuses ranks that share a GPU, so those talk through the host."""
+    job = jobs.of_process()
+    here = job.place
+    options.has_one_gpu, options.gpu = True, here.local_rank % len(identifiers)
+    mine = identifiers[options.gpu] + os.environ.get("NCCL_HOSTID", "")
+    everyone = tuple(range(here.size))
+    with job.meet(calls.describe("the start of the GPUs"), everyone, everyone) as transport:
+        job.has_joined_gpus = len(set(transport.exchange(mine.encode()))) == here.size <= _MOST_PROCESSES
+    if job.has_joined_gpus:
+        options.store = callbacks_for(PrefixStore("pjrt", job.store()))
+        options.process_index, options.process_count = here.rank, here.size
