@@ -119,7 +119,8 @@ def _trial(op, case):
     except Exception:
         return None
     is_random = not torch.equal(random_state, torch.default_generator.get_state())
-    is_unspecified = getattr(op, "has_nondeterministic_output", False) or op.name in UNINITIALISED
+    is_unspecified = op.name in UNINITIALISED or "empty" in op.name.split("_")
+    is_unspecified |= getattr(op, "has_nondeterministic_output", False)  # An older torch lacks the mark.
     return _Trial(case, expected, not (is_random or is_unspecified))
 
 

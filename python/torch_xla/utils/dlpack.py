@@ -6,6 +6,7 @@ Both directions copy: a step may reuse a tensor's memory, and reads its inputs l
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 import lazuli.runtime
 from torch_xla import _devices
@@ -16,7 +17,7 @@ def to_dlpack(xla_tensor: torch.Tensor) -> Any:
     if not _devices.is_xla_tensor(xla_tensor):
         raise ValueError(f"expected an xla tensor, but got one on {xla_tensor.device}")
     target = lazuli.runtime.gpu_of(xla_tensor.device.index) or "cpu"
-    return torch.to_dlpack(xla_tensor.detach().to(target).resolve_conj().resolve_neg())
+    return torch._C._to_dlpack(xla_tensor.detach().to(target).resolve_conj().resolve_neg())
 
 
 def from_xla_cuda_to_cuda(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,7 +29,7 @@ def from_xla_cuda_to_cuda(tensor: torch.Tensor) -> torch.Tensor:
 
 def from_dlpack(ext_tensor: Any) -> torch.Tensor:
     """From a capsule or an object with `__dlpack__`, to the xla device on its GPU, or the current one."""
-    source = torch.from_dlpack(ext_tensor)
+    source = torch.utils.dlpack.from_dlpack(ext_tensor)
     same_gpu = (
         device for device in _devices.devices() if lazuli.runtime.gpu_of(device.index) == source.device
     )
