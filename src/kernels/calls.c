@@ -66,6 +66,10 @@ static bool reduce(const lz_cpu *cpu, const lz_reduction *p, void *const *in, vo
   return lz_reduction_run(cpu, p, in[0], out[0]);
 }
 
+static bool scan(const lz_cpu *cpu, const lz_running *p, void *const *in, void *const *out) {
+  return lz_running_totals(cpu, p, in[0], out[0]);
+}
+
 static bool resample(const lz_cpu *cpu, const lz_resampling *p, void *const *in, void *const *out) {
   return lz_resampling_run(cpu, p, in[0], in[1], in[2], out[0]);
 }

@@ -16,6 +16,7 @@
 #include "kernels/compute/random.h"
 #include "kernels/compute/reduce.h"
 #include "kernels/compute/resample.h"
+#include "kernels/compute/scan.h"
 #include "kernels/compute/transpose.h"
 
 // Which parts of an `lz_epilogue` a call has. Their arrays follow its other operands, in this order.
@@ -52,6 +53,7 @@ typedef struct {
   X(MAX_POOL, max_pool, lz_pool, false)                          /* x -> y, [positions] */ \
   X(MAX_POOL_GRADIENT, max_pool_gradient, lz_pool, false)        /* dy, positions -> dx */ \
   X(REDUCE, reduce, lz_reduction, false)                         /* x -> sums or maxima */ \
+  X(SCAN, scan, lz_running, false)                               /* x -> running totals */ \
   X(RESAMPLE, resample, lz_resampling, false)                    /* x, indices, weights -> y */ \
   X(MOMENTS, moments, lz_columns, false)                         /* x -> mean, variance */ \
   X(NORMALIZE, normalize, lz_normalize_params, true)             /* x, mean -> y */ \

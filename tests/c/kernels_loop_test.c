@@ -1,4 +1,5 @@
-// Loops, reductions and resampling against float64, and random words and orders against their definitions.
+// Loops, reductions, scans and resampling against float64, and random words and orders against their
+// definitions.
 #include <math.h>
 #include <string.h>
 
@@ -7,6 +8,7 @@
 #include "kernels/compute/random.h"
 #include "kernels/compute/reduce.h"
 #include "kernels/compute/resample.h"
+#include "kernels/compute/scan.h"
 #include "kernels_support.h"
 
 static lz_loop *make_loop(lz_loop header, const lz_loop_input *inputs, const int64_t *elements,
@@ -49,7 +51,8 @@ static void test_functions(const lz_cpu *cpu) {
                {"tanh", LZ_LOOP_TANH, tanh}, {"logistic", LZ_LOOP_LOGISTIC, logistic},
                {"erf", LZ_LOOP_ERF, erf},    {"rsqrt", LZ_LOOP_RSQRT, inverse_root},
                {"sqrt", LZ_LOOP_SQRT, sqrt}, {"sign", LZ_LOOP_SIGN, sign},
-               {"abs", LZ_LOOP_ABS, fabs}};
+               {"abs", LZ_LOOP_ABS, fabs},   {"sin", LZ_LOOP_SIN, sin},
+               {"cos", LZ_LOOP_COS, cos}};
   const int64_t count = random_int(5000, 6000);
   float *x = awkward_floats(count), *y = stale_floats(count);
   exact *expected = exact_zeros(count);
@@ -204,6 +207,19 @@ static void test_random_words(const lz_cpu *cpu) {
   }
 }
 
+static void test_running_totals(const lz_cpu *cpu) {
+  const lz_running r = {random_int(1, 11), random_int(2, 70), one_in(2) ? 1 : random_int(2, 600), one_in(2)};
+  const int64_t count = r.outer * r.count * r.inner;
+  float *x = one_in(3) ? awkward_floats(count) : random_floats(count), *y = stale_floats(count);
+  double *totals = test_alloc(count, sizeof(double));
+  CHECK(lz_running_totals(cpu, &r, x, y));
+  for (int64_t i = 0; i < count; i++) {
+    const bool is_first = i / r.inner % r.count == 0;
+    totals[i] = is_first ? x[i] : r.multiplies ? totals[i - r.inner] * x[i] : totals[i - r.inner] + x[i];
+    CHECK(y[i] == (float)totals[i] || (isnan(y[i]) && isnan(totals[i])));
+  }
+}
+
 static bool comes_before(const lz_ordering *o, const float *row, int64_t a, int64_t b) {
   if (isnan(row[a]) != isnan(row[b])) return (isnan(row[a]) != 0) == o->nan_first;
   return row[a] == row[b] || isnan(row[a]) ? a < b : (row[a] > row[b]) == o->descending;
@@ -231,6 +247,7 @@ int main(void) {
   for_each_cpu("functions", 4, test_functions);
   for_each_cpu("views and types", 24, test_views_and_types);
   for_each_cpu("reductions", 12, test_reductions);
+  for_each_cpu("running totals", 12, test_running_totals);
   for_each_cpu("resampling", 16, test_resampling);
   return 0;
 }

@@ -23,9 +23,9 @@ static int element_of(lz_value x) {
 static const lz_loop_op on_masks[LZ_PRIM_COUNT] = {
     SAME(AND), SAME(OR), SAME(XOR), SAME(NOT), SAME(SELECT), [LZ_CONVERT] = LZ_LOOP_MASK_TO_NUMBER};
 static const lz_loop_op on_floats[LZ_PRIM_COUNT] = {
-    SAME(ADD),   SAME(SUB), SAME(MUL),   SAME(DIV),      SAME(MAX),   SAME(MIN),
-    SAME(NEG),   SAME(ABS), SAME(SIGN),  SAME(SQRT),     SAME(RSQRT), SAME(EXP),
-    SAME(EXPM1), SAME(LOG), SAME(LOG1P), SAME(LOGISTIC), SAME(TANH),  SAME(ERF)};
+    SAME(ADD),   SAME(SUB),      SAME(MUL),  SAME(DIV),   SAME(MAX), SAME(MIN),   SAME(NEG),
+    SAME(ABS),   SAME(SIGN),     SAME(SQRT), SAME(RSQRT), SAME(EXP), SAME(EXPM1), SAME(LOG),
+    SAME(LOG1P), SAME(LOGISTIC), SAME(TANH), SAME(ERF),   SAME(SIN), SAME(COS)};
 
 static int operation_of(const lz_node *node) {
   static const int comparisons[] = {[LZ_EQ] = LZ_LOOP_EQ, [LZ_NE] = LZ_LOOP_NE, [LZ_LT] = LZ_LOOP_LT,

@@ -1,4 +1,4 @@
-// Places kernels for two things that XLA's own loops do far below the speed of memory: reductions, and
+// Places kernels for what XLA's own loops do far below the speed of memory: reductions, running totals and
 // transposes.
 #include "kernels/place/place.h"
 
@@ -39,6 +39,24 @@ static lz_value place_reduce(const lz_node *node, lz_value x) {
   return lz_reshape(lz_transpose(x, order), lz_shape_of(node->results));
 }
 
+// A window that reaches back to the start of one dimension.
+static lz_value place_scan(const lz_node *node, lz_value x) {
+  const lz_reduce_window_attrs *attrs = lz_node_attrs(node);
+  int along = -1;
+  for (int dim = 0; dim < lz_rank(x); dim++) {
+    const lz_slide slide = attrs->slides[dim];
+    if (slide.stride != 1 || slide.dilation != 1 || slide.pad_high || slide.pad_low != slide.size - 1)
+      return NULL;
+    if (slide.size == 1) continue;
+    if (along >= 0 || slide.size != lz_dim(x, dim)) return NULL;
+    along = dim;
+  }
+  if (along < 0 || (attrs->combiner != LZ_ADD && attrs->combiner != LZ_MUL)) return NULL;
+  const lz_running params = {count_of_dims(x, 0, along), lz_dim(x, along),
+                             count_of_dims(x, along + 1, lz_rank(x)), attrs->combiner == LZ_MUL};
+  return lz_place_call(LZ_CALL_SCAN, &params, &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*x->type)});
+}
+
 // An exchange of two runs of dimensions that end the shape.
 static lz_value place_transpose(const lz_node *node, lz_value x) {
   const int rank = lz_rank(x);
@@ -60,8 +78,9 @@ static lz_value place_transpose(const lz_node *node, lz_value x) {
 bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results) {
   (void)rewriter;
-  *out_results = node->prim == LZ_REDUCE      ? place_reduce(node, operands[0])
-                 : node->prim == LZ_TRANSPOSE ? place_transpose(node, operands[0])
-                                              : NULL;
+  *out_results = node->prim == LZ_REDUCE          ? place_reduce(node, operands[0])
+                 : node->prim == LZ_REDUCE_WINDOW ? place_scan(node, operands[0])
+                 : node->prim == LZ_TRANSPOSE     ? place_transpose(node, operands[0])
+                                                  : NULL;
   return *out_results != NULL;
 }

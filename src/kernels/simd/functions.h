@@ -135,4 +135,35 @@ LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
   return lz_vec_with_sign_of(lz_vec_select(size < 1.0F, near * size + size, far), x);
 }
 
+// sin(x + quarters * pi / 2). Whole quarter turns are taken off in float64, with pi / 2 in two parts, the
+// first so short that its product with up to 2^20 of them is exact.
+LZ_INLINE lz_vec lz_vec_near_sine(lz_vec x, uint32_t quarters) {
+  typedef double doubles __attribute__((vector_size(2 * sizeof(lz_vec))));
+  const lz_vec shifted = x * (float)M_2_PI + 0x1.8p23F;
+  const doubles turns = __builtin_convertvector(shifted - 0x1.8p23F, doubles);
+  const lz_vec r = __builtin_convertvector(
+      __builtin_convertvector(x, doubles) - turns * 0x1.921fb544p0 - turns * 0x1.0b4611a626331p-34, lz_vec);
+  const lz_vec square = r * r;
+  const lz_vec sine =
+      LZ_POLYNOMIAL(square, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6) * square * r + r;
+  const lz_vec cosine =
+      LZ_POLYNOMIAL(square, -1.0F / 3628800, 1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1);
+  const lz_uvec quadrant = (lz_uvec)shifted + quarters;
+  return (lz_vec)((lz_uvec)lz_vec_select((quadrant & 1) != 0, cosine, sine) ^ (quadrant >> 1 << 31));
+}
+
+// Lanes too far from zero for that go to the C library's `function`.
+LZ_INLINE lz_vec lz_vec_mend_far(lz_vec result, lz_vec x, float (*function)(float)) {
+  const lz_ivec is_far = lz_vec_abs(x) > 0x1p18F;
+  if (lz_vec_sum(lz_vec_select(is_far, lz_vec_splat(1), (lz_vec){0})) == 0) return result;
+  for (int i = 0; i < LZ_LANES; i++) result[i] = is_far[i] ? function(x[i]) : result[i];
+  return result;
+}
+
+LZ_INLINE lz_vec lz_vec_sin(lz_vec x) {
+  return lz_vec_mend_far(lz_vec_select(x == 0, x, lz_vec_near_sine(x, 0)), x, sinf);
+}
+
+LZ_INLINE lz_vec lz_vec_cos(lz_vec x) { return lz_vec_mend_far(lz_vec_near_sine(x, 1), x, cosf); }
+
 #endif  // LZ_KERNELS_SIMD_FUNCTIONS_H_

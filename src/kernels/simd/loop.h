@@ -41,6 +41,8 @@ enum {
   X(LOGISTIC, 1 / (1 + lz_vec_exp(-a))) \
   X(TANH, lz_vec_tanh(a)) \
   X(ERF, lz_vec_erf(a)) \
+  X(SIN, lz_vec_sin(a)) \
+  X(COS, lz_vec_cos(a)) \
   X(EQ, a == b) \
   X(NE, a != b) \
   X(LT, a < b) \
