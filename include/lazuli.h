@@ -239,6 +239,7 @@ typedef enum lz_target {
   LZ_TARGET_PORTABLE,   // Plain StableHLO, for any plugin.
   LZ_TARGET_TUNED_CPU,  // With calls to Lazuli's CPU kernels.
   LZ_TARGET_CUDA,       // With calls to cuDNN, and PyTorch's precision for convolutions.
+  LZ_TARGET_TPU,        // Plain StableHLO, without what a TPU refuses.
 } lz_target;
 
 // The StableHLO that would compute the tensors. Nothing runs. Release the text with lz_string_release.

@@ -3,9 +3,11 @@
 import argparse
 
 import lazuli
+from lazuli import doctor
 from lazuli.profiling import command as profile
+from lazuli.tpu import command as compile_for_tpu
 
-_SUBCOMMANDS = {"profile": profile}
+_SUBCOMMANDS = {"profile": profile, "compile": compile_for_tpu, "doctor": doctor}
 
 
 def main() -> int:

@@ -1,0 +1,1 @@
+"""TPUs: starting them, and compiling for them without one."""
