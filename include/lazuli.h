@@ -131,6 +131,8 @@ typedef struct lz_host {
 
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
+// A `plugin_path`: PJRT_LIBRARY_PATH, or else the CPU plugin that was installed with this library.
+LZ_API LZ_MUST_USE lz_status lz_runtime_find_plugin(const char **out_path);
 // Keeps later compiles in a folder, which processes may share, and looks there before compiling. The programs
 // used longest ago make room. NULL, the default, turns this off.
 LZ_API void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool is_read_only);
@@ -406,6 +408,77 @@ LZ_API LZ_MUST_USE lz_status lz_recipe_replay(const lz_recipe *recipe, const lz_
 LZ_API void lz_recipe_release(lz_recipe *recipe);
 // A hash of the tensors' devices, dtypes, sizes, strides and lazy bits, and of which have an offset.
 LZ_API uint64_t lz_tensors_signature(const lz_tensor *tensors, int count);
+
+// ---- Exports ----
+//
+// An *export* is a folder that torch_xla.stablehlo has saved: a manifest, a StableHLO program and its
+// weights. A *model* is an export that is ready to run on one device.
+
+// The newest format. This release reads every one up to it, and a later one is LZ_UNIMPLEMENTED.
+#define LZ_EXPORT_VERSION 1
+
+typedef struct lz_model lz_model;
+
+// An input or an output of a model.
+typedef struct lz_port {
+  const char *name;
+  bool is_updated;  // A run writes to this input.
+  lz_dtype dtype;
+  int rank;
+  int64_t bytes;
+  int64_t sizes[LZ_MAX_RANK], strides[LZ_MAX_RANK];  // Row-major.
+} lz_port;
+
+// Checks that the files are whole and belong together, compiles the program, and uploads the weights.
+LZ_API LZ_MUST_USE lz_status lz_model_load(const char *folder, int device, lz_model **out_model);
+// Port `index`, or NULL after the last. It lasts as long as the model.
+LZ_API const lz_port *lz_model_input(const lz_model *model, int index);
+LZ_API const lz_port *lz_model_output(const lz_model *model, int index);
+// Takes tensors with the inputs' dtypes and sizes, and any strides, and gives a new contiguous one for each
+// output. It ends the step, and returns when the run is done. The model keeps the weights that it updates. A
+// run that fails, as on an index out of range, updates nothing. Only a model that draws needs a generator.
+LZ_API LZ_MUST_USE lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count,
+                                          lz_generator *generator, lz_outputs *out_outputs);
+LZ_API void lz_model_release(lz_model *model);
+
+typedef struct lz_bytes {
+  const char *data;
+  size_t size;
+} lz_bytes;
+
+typedef struct lz_export_files {
+  lz_bytes manifest, program, weights;
+} lz_export_files;
+
+// Reads and checks an export. Needs no plugin.
+LZ_API LZ_MUST_USE lz_status lz_export_read(const char *folder, lz_export_files *out_files);
+// Only for what lz_export_read gave.
+LZ_API void lz_export_files_release(lz_export_files *files);
+// As lz_model_load, from memory. It is done with the files when it returns.
+LZ_API LZ_MUST_USE lz_status lz_model_create(const lz_export_files *files, int device, lz_model **out_model);
+
+// What only a run can know, such as an index out of range.
+typedef struct lz_export_check {
+  lz_code code;
+  const char *op, *message;
+} lz_export_check;
+
+// A draft as an export's program, with the facts that its manifest needs.
+typedef struct lz_export_program {
+  char *text;
+  bool *is_updated;  // By input.
+  uint64_t draw_count;
+  lz_export_check *checks;
+  int check_count;
+} lz_export_program;
+
+// As lz_draft_begin, for a draft that owes nothing to earlier ones.
+LZ_API LZ_MUST_USE lz_status lz_draft_begin_export(int device);
+// Takes the declared inputs again, and outputs with any strides. Python numbers become constants.
+LZ_API LZ_MUST_USE lz_status lz_draft_export(const lz_tensor *inputs, int input_count,
+                                             const lz_tensor *outputs, int output_count,
+                                             lz_export_program *out_program);
+LZ_API void lz_export_program_release(lz_export_program *program);
 
 // ---- Metrics ----
 

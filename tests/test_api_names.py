@@ -29,6 +29,7 @@ NAMES = {
     "": """__version__ device(index) devices real_devices device_count sync(wait,reset_scope) step
         compile(f,full_graph,name,max_different_graphs,custom_compile_options)
         launch(fn,args,start_method,debug_single_process) manual_seed(seed,device)
+        save_as_stablehlo save_torch_model_as_stablehlo
         _XLAC._xla_metrics_report _XLAC._xla_get_tensor_id""",
     ".core.xla_model": """xla_device(n,devkind) get_xla_supported_devices(devkind,max_devices)
         xrt_world_size(defval) get_ordinal(defval) get_local_ordinal is_master_ordinal(local)
@@ -45,7 +46,15 @@ NAMES = {
         save(data,file_or_path,master_only,global_master) _maybe_convert_to_cpu(data,convert)
         send_cpu_data_to_device(datas,device,input_sharding) get_rng_state(device) set_rng_state(seed,device)
         get_memory_info(device) RateTracker(smooth_factor) RateTracker.add RateTracker.rate
-        RateTracker.global_rate""",
+        RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)""",
+    ".stablehlo": """exported_program_to_stablehlo(exported_model,options)
+        save_as_stablehlo(exported_model,stablehlo_dir,options)
+        save_torch_model_as_stablehlo(torchmodel,args,path,options)
+        StableHLOExportOptions(include_human_readable_text,override_tracing_arguments,override_tracing_kwargs)
+        StableHLOGraphModule.evaluate(self,method_name,args) StableHLOGraphModule.load(directory_path)
+        StableHLOGraphModule.save(self,directory_path,options)
+        StableHLOGraphModule.get_stablehlo_text(self,method_name)
+        StableHLOGraphModule.get_stablehlo_bytecode(self,method_name)""",
     ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
         using_pjrt use_spmd(auto) initialize_cache(path,readonly)""",
     ".core.functions": "all_gather(value,dim)",

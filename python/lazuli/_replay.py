@@ -57,7 +57,7 @@ def _is_pure(node: fx.Node) -> bool:
     return node.target.namespace in ("aten", "prims") and bool(schema.returns) and not is_mutable
 
 
-def _sees_layout(node: fx.Node) -> bool:
+def sees_layout(node: fx.Node) -> bool:
     return any(name in str(node.target) for name in ("as_strided", "stride.", "storage_offset"))
 
 
@@ -104,10 +104,10 @@ def _describe(
 
 
 @contextlib.contextmanager
-def _draft(index: int) -> Iterator[None]:
+def draft(index: int, for_export: bool = False) -> Iterator[None]:
     with _draft_lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         try:
-            _native.call("begin_draft", index)
+            _native.call("begin_export" if for_export else "begin_draft", index)
             yield
         finally:
             _native.core().lz_draft_end()
@@ -118,7 +118,7 @@ class _Recipe:
         self._device = tensors[0].get_device() if tensors else runtime.current_device()
         if any(t.get_device() != self._device or t.is_conj() or t.is_neg() for t in tensors):
             raise _NotReplayable
-        with _draft(self._device):
+        with draft(self._device):
             stand_ins = [torch.empty_like(tensor) for tensor in tensors]
             layouts = [[(t.stride(), t.storage_offset()) for t in group] for group in (tensors, stand_ins)]
             if graph.sees_layout and layouts[0] != layouts[1]:
@@ -150,7 +150,7 @@ class ReplayedGraph:
             module.graph.output_node().args[0], (tuple, list)
         )
         self._recipes: dict[tuple[Any, ...], _Recipe | None] = {}
-        self.sees_layout = any(map(_sees_layout, nodes))
+        self.sees_layout = any(map(sees_layout, nodes))
 
     def __call__(self, *arguments: Any) -> Any:
         tensors = [argument for argument in arguments if type(argument) in _PLAIN_TYPES and argument.is_xla]

@@ -9,6 +9,7 @@ from torch_xla._steps import step, sync
 from torch_xla.core import xla_model as _xla_model  # noqa: F401  Scripts reach both without importing them.
 from torch_xla.debug import metrics as _metrics  # noqa: F401
 from torch_xla.distributed.xla_multiprocessing import launch
+from torch_xla.stablehlo import save_as_stablehlo, save_torch_model_as_stablehlo
 
 # The release whose API this is: libraries parse it to choose their calls. See also lazuli.__version__.
 __version__ = "2.9.0"
@@ -24,6 +25,8 @@ __all__ = [
     "manual_seed",
     "real_devices",
     "runtime",
+    "save_as_stablehlo",
+    "save_torch_model_as_stablehlo",
     "step",
     "sync",
 ]

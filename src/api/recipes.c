@@ -3,6 +3,7 @@
 
 #include "api/tensors.h"
 #include "base/hash.h"
+#include "export/print.h"
 #include "step/recipe.h"
 
 static lz_device drafting = {.is_draft = true, .mutex = PTHREAD_MUTEX_INITIALIZER};
@@ -26,6 +27,20 @@ lz_status lz_draft_begin(int device) {
   drafting.recording.is_partitioned = real->recording.is_partitioned;
   lz_device_unlock(&drafting);
   is_drafting = true;
+  return NULL;
+}
+
+lz_status lz_draft_begin_export(int device) {
+  LZ_TRY(lz_draft_begin(device));
+  if (lz_stored_dtype(LZ_F32) != LZ_F32) {
+    lz_draft_end();
+    return lz_status_create(LZ_UNIMPLEMENTED,
+                            "a model cannot be exported under XLA_USE_BF16 or XLA_DOWNCAST_BF16");
+  }
+  lz_device_lock(&drafting);
+  lz_motion_forget(&drafting.recording.motion);
+  drafting.recording.is_partitioned = false;
+  lz_device_unlock(&drafting);
   return NULL;
 }
 
@@ -56,6 +71,29 @@ lz_status lz_recipe_create(const lz_tensor *outputs, int count, lz_recipe **out_
   lz_status status = lock_draft(outputs, count);
   if (!status) status = lz_draft_to_recipe(&draft, outputs, count, out_recipe);
   lz_device_unlock(&drafting);
+  return status;
+}
+
+static lz_status check_declared(const lz_tensor *inputs, int count) {
+  bool are_declared = count == draft.inputs.count;
+  for (int i = 0; i < count && are_declared; i++) {
+    lz_type type = lz_type_make(inputs[i].dtype, lz_tensor_shape(&inputs[i]));
+    are_declared = lz_type_equal(&type, &draft.inputs.items[i]->type);
+  }
+  return are_declared
+             ? NULL
+             : lz_status_create(LZ_INVALID_ARGUMENT, "an export's inputs must keep their declared shapes");
+}
+
+lz_status lz_draft_export(const lz_tensor *inputs, int input_count, const lz_tensor *outputs,
+                          int output_count, lz_export_program *out_program) {
+  *out_program = (lz_export_program){0};
+  lz_status status = lock_draft(outputs, output_count);
+  if (!status) status = lz_check_tensors(&drafting, inputs, input_count);
+  if (!status) status = check_declared(inputs, input_count);
+  if (!status) status = lz_draft_print(&draft, inputs, outputs, output_count, out_program);
+  lz_device_unlock(&drafting);
+  if (status) lz_export_program_release(out_program);
   return status;
 }
 

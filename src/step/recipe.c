@@ -99,15 +99,18 @@ static lz_status extract_program(const lz_draft *draft, lz_recipe *recipe, lz_pl
   return NULL;
 }
 
+lz_status lz_draft_check_draws(const lz_draft *draft) {
+  if (draft->generator.offset == draft->recording->graph.draws.count) return NULL;
+  return lz_status_create(LZ_UNIMPLEMENTED,
+                          "a draft's random numbers must be drawn on the device, in one run");
+}
+
 lz_status lz_draft_to_recipe(const lz_draft *draft, const lz_tensor *outputs, int count,
                              lz_recipe **out_recipe) {
   lz_graph *graph = &draft->recording->graph;
   if (!lz_recording_fits_a_step(draft->recording))
     return lz_status_create(LZ_UNIMPLEMENTED, "a draft must fit in one step");
-  // Otherwise the host drew too, and its numbers would be the same on every replay.
-  if (draft->generator.offset != graph->draws.count)
-    return lz_status_create(LZ_UNIMPLEMENTED,
-                            "a draft's random numbers must be drawn on the device, in one run");
+  LZ_TRY(lz_draft_check_draws(draft));
   for (int i = 0; i < count; i++) LZ_TRY(check_whole(&outputs[i]));
 
   lz_recipe *recipe = lz_alloc(sizeof(lz_recipe));

@@ -14,6 +14,8 @@ typedef struct lz_draft {
 
 // Makes a dense tensor of the draft's recording the next input.
 LZ_MUST_USE lz_status lz_draft_add_input(lz_draft *draft, lz_client *client, const lz_tensor *tensor);
+// Fails if the host or another generator drew too, whose numbers would then be the same on every run.
+LZ_MUST_USE lz_status lz_draft_check_draws(const lz_draft *draft);
 // The outputs are dense.
 LZ_MUST_USE lz_status lz_draft_to_recipe(const lz_draft *draft, const lz_tensor *outputs, int count,
                                          lz_recipe **out_recipe);

@@ -133,6 +133,10 @@ def get_stablehlo(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) 
     return lazuli.runtime.stablehlo([tensors] if isinstance(tensors, torch.Tensor) else tensors)
 
 
+def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | None = None) -> bytes:
+    raise NotImplementedError("StableHLO bytecode is not implemented. get_stablehlo() gives the text.")
+
+
 class RateTracker:
     """Measures how many samples a second are `add`ed."""
 

@@ -1,0 +1,49 @@
+// Exporting a draft and running a model, for python/lazuli/export. A model crosses to Python as its address.
+#include <c10/util/ScopeExit.h>
+
+#include <bit>
+
+#include "adapter.h"
+
+namespace lazuli {
+namespace {
+
+// The text, the number of draws, which inputs are updated, and each check's message and whether it is an
+// index's.
+std::tuple<std::string, int64_t, c10::List<bool>, std::vector<std::string>, c10::List<bool>> export_draft(
+    at::TensorList inputs, at::TensorList outputs) {
+  lz_export_program program = {};
+  const auto release = c10::make_scope_exit([&] { lz_export_program_release(&program); });
+  check(lz_draft_export(core_tensors(inputs).data(), static_cast<int>(inputs.size()),
+                        core_tensors(outputs).data(), static_cast<int>(outputs.size()), &program));
+  c10::List<bool> is_updated, is_index;
+  std::vector<std::string> messages;
+  for (size_t i = 0; i < inputs.size(); i++) is_updated.push_back(program.is_updated[i]);
+  for (int i = 0; i < program.check_count; i++) {
+    messages.push_back(c10::str(program.checks[i].op, ": ", program.checks[i].message));
+    is_index.push_back(program.checks[i].code == LZ_OUT_OF_RANGE);
+  }
+  return {program.text, static_cast<int64_t>(program.draw_count), is_updated, messages, is_index};
+}
+
+std::vector<at::Tensor> run_model(int64_t model, int64_t index, at::TensorList inputs) {
+  const c10::Device device(kDeviceType, checked_index(index));
+  lz_outputs outputs = {};
+  const auto release = c10::make_scope_exit([&] { lz_outputs_release(&outputs); });
+  const lz_status status = lz_model_run(std::bit_cast<lz_model *>(model), core_tensors(inputs).data(),
+                                        static_cast<int>(inputs.size()), random_stream({}, device), &outputs);
+  std::vector<at::Tensor> results(outputs.count);
+  for (int i = 0; i < outputs.count; i++) results[i] = adopt_output(outputs.items[i], device);
+  check(status);
+  return results;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(lazuli, ops) {
+  ops.def("begin_export", [](int64_t index) { check(lz_draft_begin_export(checked_index(index))); });
+  ops.def("export_draft", &export_draft);
+  ops.def("run_model", &run_model);
+}
+
+}  // namespace lazuli

@@ -1,0 +1,303 @@
+// The models of lazuli.h. A run is no part of a step: it ends the step, and runs by itself.
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/tensors.h"
+#include "base/metrics.h"
+#include "export/folder.h"
+#include "export/verify.h"
+
+struct lz_model {
+  lz_manifest manifest;
+  lz_signature signature;
+  lz_device *device;
+  lz_executable *executable;
+  pthread_mutex_t mutex;  // Held for a run, which may replace weights.
+  lz_buffer **weights;
+};
+
+// ---- Loading ----
+
+static lz_status check_runtime(void) {
+  if (lz_runtime_is_spmd()) return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under SPMD");
+  if (lz_stored_dtype(LZ_F32) == LZ_F32) return NULL;
+  return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under XLA_USE_BF16 or XLA_DOWNCAST_BF16");
+}
+
+static lz_status upload(const lz_device *device, const lz_type *type, const void *data,
+                        lz_buffer **out_buffer) {
+  return lz_buffer_upload(device->client, device->recording.device, type, data, out_buffer);
+}
+
+// For verified files.
+static lz_status prepare(lz_model *model, const lz_export_files *files, int device) {
+  lz_manifest_tensors *weights = &model->manifest.weights;
+  if (weights->count && !model->manifest.weights_file)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "the export was made without its weights, and cannot run");
+  LZ_TRY(lz_runtime_device(device, &model->device));
+  LZ_TRY(check_runtime());
+  model->signature = lz_manifest_signature(&model->manifest);
+
+  int64_t start_ns = lz_now_ns();
+  char *text = memcpy(lz_alloc(files->program.size + 1), files->program.data, files->program.size);
+  lz_status status = lz_executable_compile(model->device->client, text,
+                                           &(lz_build_options){.is_cautious = true}, &model->executable);
+  free(text);
+  LZ_TRY(lz_status_prefix(status, "the export did not compile"));
+  lz_metric_add_time_since("CompileTime", start_ns);
+
+  model->weights = lz_alloc((size_t)weights->count * sizeof(lz_buffer *));
+  for (int i = 0; i < weights->count; i++) {
+    LZ_TRY(upload(model->device, &weights->items[i].type, weights->items[i].data, &model->weights[i]));
+    weights->items[i].data = NULL;
+  }
+  return NULL;
+}
+
+static lz_model *new_model(void) {
+  lz_model *model = lz_alloc(sizeof(lz_model));
+  pthread_mutex_init(&model->mutex, NULL);
+  return model;
+}
+
+static lz_status hand_over(lz_model *model, lz_status status, lz_model **out_model) {
+  if (status) lz_model_release(model);
+  *out_model = status ? NULL : model;
+  return status;
+}
+
+lz_status lz_model_load(const char *folder, int device, lz_model **out_model) {
+  lz_model *model = new_model();
+  lz_export_files files = {0};
+  lz_status status = lz_folder_read(folder, &files, &model->manifest);
+  if (!status) status = prepare(model, &files, device);
+  lz_export_files_release(&files);
+  return hand_over(model, status, out_model);
+}
+
+lz_status lz_model_create(const lz_export_files *files, int device, lz_model **out_model) {
+  lz_model *model = new_model();
+  lz_status status = lz_manifest_parse(files->manifest, &model->manifest);
+  if (!status) status = lz_export_verify(files, &model->manifest);
+  if (!status) status = prepare(model, files, device);
+  return hand_over(model, status, out_model);
+}
+
+void lz_model_release(lz_model *model) {
+  if (!model) return;
+  if (model->device && !lz_runtime_is_forked()) {
+    for (int i = 0; model->weights && i < model->manifest.weights.count; i++)
+      lz_buffer_release(model->device->client, model->weights[i]);
+    lz_executable_release(model->device->client, model->executable);
+  }
+  free(model->weights);
+  lz_signature_release(&model->signature);
+  lz_manifest_release(&model->manifest);
+  free(model);
+}
+
+static const lz_port *port_at(const lz_manifest_tensors *tensors, int index) {
+  return index >= 0 && index < tensors->count ? &tensors->items[index].port : NULL;
+}
+
+const lz_port *lz_model_input(const lz_model *model, int index) {
+  return port_at(&model->manifest.inputs, index);
+}
+
+const lz_port *lz_model_output(const lz_model *model, int index) {
+  return port_at(&model->manifest.outputs, index);
+}
+
+// ---- Running ----
+
+typedef struct run {
+  lz_model *model;
+  const lz_tensor *inputs;
+  lz_generator stream;  // Where its draws start.
+  lz_storage **staged;  // By input, unless that has no elements.
+  lz_buffer **arguments, **results;
+  LZ_LIST(lz_buffer *) uploads;  // The arguments that are its own.
+} run;
+
+// The program was traced as if each input had its own memory.
+static bool can_update(const lz_tensor *inputs, int count, int index) {
+  for (int i = 0; i < count; i++) {
+    if (i != index && inputs[i].storage == inputs[index].storage &&
+        lz_span_overlaps(lz_tensor_span(&inputs[i]), lz_tensor_span(&inputs[index]))) {
+      return false;
+    }
+  }
+  return lz_tensor_is_disjoint(&inputs[index]);
+}
+
+static lz_status check_inputs(const lz_model *model, const lz_tensor *inputs, int count) {
+  LZ_TRY(lz_check_tensors(model->device, inputs, count));
+  for (int i = 0; i < count; i++) {
+    const lz_manifest_tensor *wanted = &model->manifest.inputs.items[i];
+    lz_shape shape = lz_tensor_shape(&inputs[i]);
+    if (inputs[i].dtype != wanted->type.dtype || !lz_shape_equal(&shape, &wanted->type.shape)) {
+      return lz_status_create(LZ_INVALID_ARGUMENT, "input %d (%s) was exported as %s%s, but is %s%s", i,
+                              wanted->port.name, lz_dtype_name(wanted->type.dtype),
+                              LZ_SHOW(wanted->type.shape), lz_dtype_name(inputs[i].dtype), LZ_SHOW(shape));
+    }
+    if (wanted->port.is_updated && !can_update(inputs, count, i)) {
+      return lz_status_create(
+          LZ_INVALID_ARGUMENT,
+          "input %d (%s) is written to, so it must overlap neither itself nor another input", i,
+          wanted->port.name);
+    }
+  }
+  return NULL;
+}
+
+static lz_status compute_inputs(run *self, lz_generator *generator) {
+  const lz_manifest *manifest = &self->model->manifest;
+  lz_device *device = self->model->device;
+  lz_device_lock(device);
+  lz_status status = check_inputs(self->model, self->inputs, manifest->inputs.count);
+  for (int i = 0; i < manifest->inputs.count && !status; i++) {
+    if (manifest->inputs.items[i].type.count) self->staged[i] = lz_tensor_stage(&self->inputs[i]);
+  }
+  if (!status && manifest->draw_count) {
+    self->stream = *generator;
+    generator->offset += manifest->draw_count;
+  }
+  LZ_TRY(lz_unlock_with(device, status));
+  LZ_TRY(lz_device_cut(device));
+  return lz_device_wait(device->recording.device);
+}
+
+static lz_status add_upload(run *self, int place, const void *data) {
+  LZ_TRY(upload(self->model->device, &self->model->signature.arguments.items[place], data,
+                &self->arguments[place]));
+  LZ_PUSH(self->uploads, self->arguments[place]);
+  return NULL;
+}
+
+static lz_status gather_arguments(run *self) {
+  const lz_manifest *manifest = &self->model->manifest;
+  int place = 0;
+  for (; place < manifest->weights.count; place++) self->arguments[place] = self->model->weights[place];
+  for (int i = 0; i < manifest->inputs.count; i++, place++) {
+    if (self->staged[i]) {
+      const lz_array *array = self->staged[i]->base.array;
+      LZ_TRY(lz_status_copy(array->error));
+      self->arguments[place] = array->shards[0];
+    } else {
+      LZ_TRY(add_upload(self, place, ""));
+    }
+  }
+  if (!manifest->draw_count) return NULL;
+  LZ_TRY(add_upload(self, place, &self->stream.seed));
+  return add_upload(self, place + 1, &self->stream.offset);
+}
+
+static lz_status read_checks(const run *self) {
+  const lz_model *model = self->model;
+  int count = model->manifest.checks.count, last = model->signature.results.count - 1;
+  if (count == 0) return NULL;
+  uint8_t *failed = lz_alloc((size_t)count);
+  lz_status status = lz_buffer_download(model->device->client, self->results[last],
+                                        &model->signature.results.items[last], failed);
+  for (int i = 0; i < count && !status; i++) {
+    const lz_manifest_check *check = &model->manifest.checks.items[i];
+    if (failed[i]) status = lz_status_create(check->code, "%s", check->message);
+  }
+  free(failed);
+  return status;
+}
+
+static lz_status execute(run *self) {
+  const lz_model *model = self->model;
+  lz_client *client = model->device->client;
+  lz_event *done = NULL;
+  int64_t start_ns = lz_now_ns();
+  LZ_TRY(lz_executable_launch(client, model->executable, model->device->recording.device, self->arguments,
+                              model->signature.arguments.count, self->results, &done));
+  LZ_TRY(lz_event_consume(client, done));
+  lz_metric_add_time_since("ExecuteTime", start_ns);
+  return read_checks(self);
+}
+
+// Under the device's lock.
+static void write_result(run *self, int place, const lz_tensor *tensor) {
+  lz_device *device = self->model->device;
+  lz_array *array =
+      lz_array_adopt(device->client, &self->model->signature.results.items[place], self->results[place]);
+  self->results[place] = NULL;
+  if (array->type.count && lz_tensor_is_contiguous(tensor) && !tensor->conjugated && !tensor->negated) {
+    lz_tensor_write_array(tensor, array);
+  } else if (array->type.count) {
+    lz_tensor_write(tensor, lz_graph_input(&device->recording.graph, array));
+  }
+  lz_array_release(array);
+}
+
+static lz_status publish(run *self, lz_outputs *outputs) {
+  lz_model *model = self->model;
+  const lz_manifest *manifest = &model->manifest;
+  lz_device_lock(model->device);
+  // Another thread may have shrunk a storage meanwhile.
+  lz_status status = lz_check_tensors(model->device, self->inputs, manifest->inputs.count);
+  if (status) return lz_unlock_with(model->device, status);
+  int place = 0;
+  for (; place < manifest->outputs.count; place++) {
+    const lz_port *port = lz_model_output(model, place);
+    lz_output output = {lz_storage_new(&model->device->recording, port->bytes), port->dtype, port->rank,
+                        port->bytes};
+    memcpy(output.sizes, port->sizes, sizeof(output.sizes));
+    memcpy(output.strides, port->strides, sizeof(output.strides));
+    LZ_PUSH(*outputs, output);
+    lz_tensor tensor = lz_output_tensor(&output);
+    write_result(self, place, &tensor);
+  }
+  for (int i = 0; i < manifest->weights.count; i++) {
+    if (!manifest->weights.items[i].port.is_updated) continue;
+    lz_buffer *earlier = model->weights[i];
+    model->weights[i] = self->results[place];
+    self->results[place++] = earlier;
+  }
+  for (int i = 0; i < manifest->inputs.count; i++) {
+    if (manifest->inputs.items[i].port.is_updated) write_result(self, place++, &self->inputs[i]);
+  }
+  return lz_unlock_with(model->device, NULL);
+}
+
+static void release_run(run *self) {
+  const lz_model *model = self->model;
+  for (int i = 0; i < model->manifest.inputs.count; i++) lz_storage_release(self->staged[i]);
+  for (int i = 0; i < self->uploads.count; i++)
+    lz_buffer_release(model->device->client, self->uploads.items[i]);
+  for (int i = 0; i < model->signature.results.count; i++)
+    lz_buffer_release(model->device->client, self->results[i]);
+  free(self->staged);
+  free(self->arguments);
+  free(self->results);
+  free(self->uploads.items);
+}
+
+lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_generator *generator,
+                       lz_outputs *out_outputs) {
+  out_outputs->count = 0;
+  lz_device *device = NULL;
+  LZ_TRY(lz_runtime_device(model->device->recording.device, &device));  // Fails in a forked child.
+  LZ_TRY(check_runtime());
+  if (count != model->manifest.inputs.count) {
+    return lz_status_create(LZ_INVALID_ARGUMENT, "the export takes %d inputs, but was given %d",
+                            model->manifest.inputs.count, count);
+  }
+  if (model->manifest.draw_count && !generator)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "the export draws random numbers, so it needs a generator");
+  run self = {model, inputs, .staged = lz_alloc((size_t)count * sizeof(lz_storage *)),
+              .arguments = lz_alloc((size_t)model->signature.arguments.count * sizeof(lz_buffer *)),
+              .results = lz_alloc((size_t)model->signature.results.count * sizeof(lz_buffer *))};
+  lz_status status = compute_inputs(&self, generator);
+  pthread_mutex_lock(&model->mutex);
+  if (!status) status = gather_arguments(&self);
+  if (!status) status = execute(&self);
+  if (!status) status = publish(&self, out_outputs);
+  pthread_mutex_unlock(&model->mutex);
+  release_run(&self);
+  while (status && out_outputs->count) lz_storage_release(out_outputs->items[--out_outputs->count].storage);
+  return status;
+}

@@ -1,0 +1,81 @@
+#include "export/folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "export/verify.h"
+
+// A save removes the earlier files just after it has replaced the manifest that a reader may hold.
+enum { kMostAttempts = 3 };
+
+static lz_status system_error(void) { return lz_status_create(LZ_UNAVAILABLE, "%s", strerror(errno)); }
+
+// A copy, since a mapping would fault if the file shrank.
+static lz_status read_open_file(int file, int64_t most_bytes, lz_bytes *out_bytes) {
+  struct stat facts;
+  if (fstat(file, &facts) != 0) return system_error();
+  if (!S_ISREG(facts.st_mode)) return lz_status_create(LZ_INVALID_ARGUMENT, "it is not a regular file");
+  if (facts.st_size > most_bytes) return lz_status_create(LZ_INVALID_ARGUMENT, "it is too large");
+  size_t size = (size_t)facts.st_size;
+  char *data = malloc(size + 1);
+  if (!data) return lz_status_create(LZ_OUT_OF_MEMORY, "out of host memory: %zu bytes", size);
+  *out_bytes = (lz_bytes){data};
+  while (out_bytes->size < size) {
+    ssize_t count = read(file, data + out_bytes->size, size - out_bytes->size);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return system_error();
+    if (count > 0) out_bytes->size += (size_t)count;
+  }
+  return NULL;
+}
+
+static lz_status read_file(int folder, const char *name, int64_t most_bytes, lz_bytes *out_bytes) {
+  int file = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // A pipe must not block.
+  lz_status status = file < 0 ? system_error() : read_open_file(file, most_bytes, out_bytes);
+  if (file >= 0) close(file);
+  return lz_status_prefix(status, name);
+}
+
+static lz_status read_files(int folder, lz_export_files *files, lz_manifest *manifest) {
+  lz_export_files_release(files);
+  lz_manifest_release(manifest);
+  LZ_TRY(read_file(folder, LZ_MANIFEST_FILE, LZ_JSON_MOST_BYTES, &files->manifest));
+  LZ_TRY(lz_manifest_parse(files->manifest, manifest));
+  LZ_TRY(read_file(folder, manifest->program_file, INT32_MAX, &files->program));
+  return manifest->weights_file ? read_file(folder, manifest->weights_file, INT64_MAX, &files->weights)
+                                : NULL;
+}
+
+lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manifest *out_manifest) {
+  if (!path) return lz_status_create(LZ_INVALID_ARGUMENT, "the export's folder is NULL");
+  int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return lz_status_prefix(system_error(), path);
+  lz_status status = read_files(folder, out_files, out_manifest);
+  for (int attempt = 1; attempt < kMostAttempts && lz_status_code(status) == LZ_UNAVAILABLE; attempt++) {
+    lz_status_release(status);
+    status = read_files(folder, out_files, out_manifest);
+  }
+  close(folder);
+  return lz_status_prefix(status ? status : lz_export_verify(out_files, out_manifest), path);
+}
+
+lz_status lz_export_read(const char *folder, lz_export_files *out_files) {
+  *out_files = (lz_export_files){0};
+  lz_manifest manifest = {0};
+  lz_status status = lz_folder_read(folder, out_files, &manifest);
+  lz_manifest_release(&manifest);
+  if (status) lz_export_files_release(out_files);
+  return status;
+}
+
+void lz_export_files_release(lz_export_files *files) {
+  if (!files) return;
+  free((void *)files->manifest.data);
+  free((void *)files->program.data);
+  free((void *)files->weights.data);
+  *files = (lz_export_files){0};
+}

@@ -1,0 +1,159 @@
+#include "export/manifest.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tensor/layout.h"
+
+static const double kMostElements = 0x1p48;
+
+static lz_status expected(const char *key, const char *what) {
+  return lz_status_create(LZ_INVALID_ARGUMENT, "\"%s\" must be %s", key, what);
+}
+
+static lz_status get_string(const lz_json *object, const char *key, const char **out_string) {
+  *out_string = lz_json_get(object, key)->string;
+  return *out_string ? NULL : expected(key, "a string");
+}
+
+static lz_status get_count(const lz_json *object, const char *key, int64_t *out_count) {
+  const lz_json *value = lz_json_get(object, key);
+  *out_count = value->number;
+  return value->kind == LZ_JSON_COUNT ? NULL : expected(key, "a whole number");
+}
+
+static lz_status get_crc32(const lz_json *object, const char *key, uint32_t *out_crc32) {
+  int64_t count = 0;
+  LZ_TRY(get_count(object, key, &count));
+  *out_crc32 = (uint32_t)count;
+  return count <= UINT32_MAX ? NULL : expected(key, "less than 2^32");
+}
+
+static lz_status get_file(const lz_json *object, const char *key, const char **out_name) {
+  LZ_TRY(get_string(object, key, out_name));
+  return **out_name && !strchr(*out_name, '/') ? NULL
+                                               : expected(key, "the name of a file in the same folder");
+}
+
+static lz_status get_entries(const lz_json *object, const char *key, const lz_json **out_first) {
+  const lz_json *list = lz_json_get(object, key);
+  *out_first = list->first;
+  return list->kind == LZ_JSON_ARRAY ? NULL : expected(key, "a list");
+}
+
+static lz_status in_entry(lz_status status, const char *key, int index) {
+  char place[32];
+  snprintf(place, sizeof(place), "%s[%d]", key, index);
+  return lz_status_prefix(status, place);
+}
+
+bool lz_shape_from_json(const lz_json *sizes, lz_shape *out_shape) {
+  if (sizes->kind != LZ_JSON_ARRAY || sizes->number > LZ_MAX_RANK) return false;
+  *out_shape = (lz_shape){0};
+  double count = 1;
+  for (const lz_json *size = sizes->first; size; size = size->next) {
+    if (size->kind != LZ_JSON_COUNT) return false;
+    out_shape->dims[out_shape->rank++] = size->number;
+    count *= (double)lz_max64(size->number, 1);
+  }
+  return count <= kMostElements;
+}
+
+static lz_status parse_tensor(const lz_json *entry, bool has_crc32, lz_manifest_tensor *out_tensor) {
+  const char *name = NULL, *dtype_name = NULL;
+  LZ_TRY(get_string(entry, "name", &name));
+  LZ_TRY(get_string(entry, "dtype", &dtype_name));
+  lz_dtype dtype = 0;
+  while (dtype < LZ_DTYPE_COUNT && strcmp(lz_dtype_name(dtype), dtype_name) != 0) dtype++;
+  if (dtype == LZ_DTYPE_COUNT) return expected("dtype", "one of PyTorch's, such as \"float32\"");
+  lz_shape shape;
+  if (!lz_shape_from_json(lz_json_get(entry, "shape"), &shape))
+    return expected("shape", "a list of up to 16 sizes, whose product is at most 2^48");
+  const lz_json *is_updated = lz_json_get(entry, "is_updated");
+  if (is_updated->kind != LZ_JSON_BOOL && is_updated->kind != LZ_JSON_ABSENT)
+    return expected("is_updated", "true or false");
+
+  lz_type type = lz_type_make(dtype, shape);
+  *out_tensor =
+      (lz_manifest_tensor){{name, is_updated->number != 0, dtype, shape.rank, lz_type_bytes(&type)}, type};
+  memcpy(out_tensor->port.sizes, shape.dims, sizeof(shape.dims));
+  lz_contiguous_strides(&shape, out_tensor->port.strides);
+  return has_crc32 ? get_crc32(entry, "crc32", &out_tensor->crc32) : NULL;
+}
+
+static lz_status parse_tensors(const lz_json *root, const char *key, bool has_crc32,
+                               lz_manifest_tensors *out_tensors) {
+  const lz_json *entry = NULL;
+  LZ_TRY(get_entries(root, key, &entry));
+  for (; entry; entry = entry->next) {
+    lz_manifest_tensor tensor = {0};
+    LZ_TRY(in_entry(parse_tensor(entry, has_crc32, &tensor), key, out_tensors->count));
+    LZ_PUSH(*out_tensors, tensor);
+  }
+  return NULL;
+}
+
+static lz_status parse_check(const lz_json *entry, lz_manifest_check *out_check) {
+  const char *kind = NULL;
+  LZ_TRY(get_string(entry, "kind", &kind));
+  out_check->code = strcmp(kind, "index") == 0 ? LZ_OUT_OF_RANGE : LZ_INVALID_ARGUMENT;
+  return get_string(entry, "message", &out_check->message);
+}
+
+static lz_status parse_checks(const lz_json *root, lz_manifest *manifest) {
+  const lz_json *entry = NULL;
+  LZ_TRY(get_entries(root, "checks", &entry));
+  for (; entry; entry = entry->next) {
+    lz_manifest_check check = {0};
+    LZ_TRY(in_entry(parse_check(entry, &check), "checks", manifest->checks.count));
+    LZ_PUSH(manifest->checks, check);
+  }
+  return NULL;
+}
+
+// First of all, since another version may have changed anything else.
+static lz_status check_version(const lz_json *root) {
+  const char *format = lz_json_get(root, "format")->string;
+  if (!format || strcmp(format, "lazuli-export") != 0)
+    return lz_status_create(LZ_INVALID_ARGUMENT,
+                            "it is not an export's: \"format\" is not \"lazuli-export\"");
+  int64_t version = 0;
+  LZ_TRY(get_count(root, "version", &version));
+  if (version <= LZ_EXPORT_VERSION) return version ? NULL : expected("version", "at least 1");
+  return lz_status_create(LZ_UNIMPLEMENTED,
+                          "it has format version %" PRId64 ", and this Lazuli reads up to %d; upgrade Lazuli",
+                          version, LZ_EXPORT_VERSION);
+}
+
+static lz_status parse(lz_bytes text, lz_manifest *manifest) {
+  const lz_json *root = NULL;
+  LZ_TRY(lz_json_parse(text, &manifest->arena, &root));
+  LZ_TRY(check_version(root));
+  LZ_TRY(get_file(root, "program_file", &manifest->program_file));
+  LZ_TRY(get_count(root, "program_bytes", &manifest->program_bytes));
+  LZ_TRY(get_crc32(root, "program_crc32", &manifest->program_crc32));
+  if (lz_json_get(root, "weights_file")->kind != LZ_JSON_NULL)
+    LZ_TRY(get_file(root, "weights_file", &manifest->weights_file));
+  LZ_TRY(parse_tensors(root, "weights", manifest->weights_file != NULL, &manifest->weights));
+  LZ_TRY(parse_tensors(root, "inputs", false, &manifest->inputs));
+  LZ_TRY(parse_tensors(root, "outputs", false, &manifest->outputs));
+  int64_t draw_count = 0;
+  LZ_TRY(get_count(root, "random_draws", &draw_count));
+  manifest->draw_count = (uint64_t)draw_count;
+  return parse_checks(root, manifest);
+}
+
+lz_status lz_manifest_parse(lz_bytes text, lz_manifest *out_manifest) {
+  return lz_status_prefix(parse(text, out_manifest), LZ_MANIFEST_FILE);
+}
+
+void lz_manifest_release(lz_manifest *manifest) {
+  lz_arena_release(&manifest->arena);
+  free(manifest->weights.items);
+  free(manifest->inputs.items);
+  free(manifest->outputs.items);
+  free(manifest->checks.items);
+  *manifest = (lz_manifest){0};
+}

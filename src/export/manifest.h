@@ -1,0 +1,42 @@
+// What an export's manifest.json says. docs/export.md defines the format.
+#ifndef LZ_EXPORT_MANIFEST_H_
+#define LZ_EXPORT_MANIFEST_H_
+
+#include "base/shape.h"
+#include "export/json.h"
+
+#define LZ_MANIFEST_FILE "manifest.json"
+
+typedef struct lz_manifest_tensor {
+  lz_port port;
+  lz_type type;
+  uint32_t crc32;    // Of a saved weight.
+  const char *data;  // The same, once lz_weights_locate has found it.
+} lz_manifest_tensor;
+
+typedef struct lz_manifest_check {
+  lz_code code;
+  const char *message;
+} lz_manifest_check;
+
+typedef LZ_LIST(lz_manifest_tensor) lz_manifest_tensors;
+
+// Zero is empty.
+typedef struct lz_manifest {
+  lz_arena arena;                           // Has its strings.
+  const char *program_file, *weights_file;  // The second is NULL if the weights were left out.
+  int64_t program_bytes;
+  uint32_t program_crc32;
+  lz_manifest_tensors weights, inputs, outputs;
+  uint64_t draw_count;
+  LZ_LIST(lz_manifest_check) checks;
+} lz_manifest;
+
+// Release the manifest after a failure too.
+LZ_MUST_USE lz_status lz_manifest_parse(lz_bytes text, lz_manifest *out_manifest);
+void lz_manifest_release(lz_manifest *manifest);
+
+// False unless it is a list of sizes that a tensor may have.
+bool lz_shape_from_json(const lz_json *sizes, lz_shape *out_shape);
+
+#endif  // LZ_EXPORT_MANIFEST_H_
