@@ -9,7 +9,7 @@ option(LAZULI_INSTALL_PLUGIN "Install a copy of the CPU plugin, for lz_runtime_f
 set_target_properties(lazuli PROPERTIES VERSION ${PROJECT_VERSION}
                                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 install(TARGETS lazuli EXPORT lazuli INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES include/lazuli.h TYPE INCLUDE)
+install(DIRECTORY include/ TYPE INCLUDE)
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/lazuli)
 install(EXPORT lazuli NAMESPACE lazuli:: FILE lazuliConfig.cmake DESTINATION ${config_folder})

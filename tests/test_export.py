@@ -269,8 +269,6 @@ def test_options(tmp_path):
     ):
         with pytest.raises(NotImplementedError, match=name):
             convert(**{name: value})
-    with pytest.raises(NotImplementedError, match="bytecode"):
-        module.get_stablehlo_bytecode()
 
     module.save(tmp_path, StableHLOExportOptions(save_weights=False))
     assert not list(tmp_path.glob("*.safetensors"))

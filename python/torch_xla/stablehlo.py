@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import lazuli.runtime
-from lazuli.export import calls, files, models, saving, tracing
+from lazuli.export import bytecode, calls, files, models, saving, tracing
 
 _METHOD = "forward"
 
@@ -57,9 +57,7 @@ class StableHLOGraphModule:
         return self._files.program.decode()
 
     def get_stablehlo_bytecode(self, method_name: str | None = None) -> bytes:
-        raise NotImplementedError(
-            "StableHLO bytecode is not implemented. get_stablehlo_text() gives the text."
-        )
+        return bytecode.from_text(self.get_stablehlo_text(method_name))
 
     def save(
         self, directory_path: str | os.PathLike[str], options: StableHLOExportOptions | None = None

@@ -90,6 +90,7 @@ void lz_model_release(lz_model *model) {
       lz_buffer_release(model->device->client, model->weights[i]);
     lz_executable_release(model->device->client, model->executable);
   }
+  pthread_mutex_destroy(&model->mutex);
   free(model->weights);
   lz_signature_release(&model->signature);
   lz_manifest_release(&model->manifest);

@@ -50,10 +50,11 @@ static lz_status verify_program(lz_bytes program, const lz_manifest *manifest) {
                             "it fails its checksum: it is damaged, or from another export");
   if (!has_signature(program, manifest))
     return lz_status_create(LZ_INVALID_ARGUMENT, "its arguments or results are not those of the manifest");
-  // A custom call would reach the tuned kernels, which trust their callers.
-  if (memchr(program.data, '\0', program.size) ||
+  // A custom call would reach the tuned kernels, which trust their callers. An escape could spell one.
+  if (memchr(program.data, '\0', program.size) || memchr(program.data, '\\', program.size) ||
       memmem(program.data, program.size, "custom_call", strlen("custom_call")))
-    return lz_status_create(LZ_INVALID_ARGUMENT, "it has a custom call or a NUL, which no export has");
+    return lz_status_create(LZ_INVALID_ARGUMENT,
+                            "it has a custom call, an escape or a NUL, which no export has");
   return NULL;
 }
 

@@ -2,6 +2,7 @@
 #include "export/weights.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "export/crc32.h"
@@ -14,8 +15,6 @@ static const char *const kStoredNames[LZ_DTYPE_COUNT] = {LZ_DTYPES(STORED_NAME)}
 static lz_status locate(const lz_json *entry, lz_bytes data, lz_manifest_tensor *weight) {
   const char *name = weight->port.name, *dtype = lz_json_get(entry, "dtype")->string;
   const lz_json *offsets = lz_json_get(entry, "data_offsets");
-  if (entry->kind == LZ_JSON_ABSENT)
-    return lz_status_create(LZ_INVALID_ARGUMENT, "it lacks the weight %s", name);
   lz_shape shape;
   if (!dtype || !lz_shape_from_json(lz_json_get(entry, "shape"), &shape) || offsets->kind != LZ_JSON_ARRAY ||
       offsets->number != 2 || offsets->first->kind != LZ_JSON_COUNT ||
@@ -40,6 +39,28 @@ static lz_status locate(const lz_json *entry, lz_bytes data, lz_manifest_tensor 
                           name);
 }
 
+static int compare_keys(const void *a, const void *b) {
+  return strcmp(((const lz_json *)a)->key, ((const lz_json *)b)->key);
+}
+
+// By bisection, since a large model has tens of thousands of weights.
+static lz_status locate_all(const lz_json *header, lz_bytes data, lz_manifest_tensors *weights,
+                            lz_arena *arena) {
+  if (header->kind != LZ_JSON_OBJECT)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "its header is not a JSON object");
+  lz_json *sorted = lz_arena_alloc(arena, (size_t)header->number * sizeof(lz_json));
+  size_t count = 0;
+  for (const lz_json *entry = header->first; entry; entry = entry->next) sorted[count++] = *entry;
+  qsort(sorted, count, sizeof(lz_json), compare_keys);
+  for (int i = 0; i < weights->count; i++) {
+    const char *name = weights->items[i].port.name;
+    const lz_json *entry = bsearch(&(lz_json){.key = name}, sorted, count, sizeof(lz_json), compare_keys);
+    if (!entry) return lz_status_create(LZ_INVALID_ARGUMENT, "it lacks the weight %s", name);
+    LZ_TRY(locate(entry, data, &weights->items[i]));
+  }
+  return NULL;
+}
+
 lz_status lz_weights_locate(lz_bytes file, lz_manifest_tensors *weights) {
   uint64_t length = 0;
   for (size_t i = 0; i < kLengthBytes && i < file.size; i++)
@@ -52,8 +73,7 @@ lz_status lz_weights_locate(lz_bytes file, lz_manifest_tensors *weights) {
   lz_arena arena = {0};
   const lz_json *header = NULL;
   lz_status status = lz_status_prefix(lz_json_parse(text, &arena, &header), "header");
-  for (int i = 0; i < weights->count && !status; i++)
-    status = locate(lz_json_get(header, weights->items[i].port.name), data, &weights->items[i]);
+  if (!status) status = locate_all(header, data, weights, &arena);
   lz_arena_release(&arena);
   return status;
 }

@@ -1,4 +1,4 @@
-"""Writes an export. Renaming its manifest is the one step that switches the folder from the old to the new."""
+"""Writes an export. Renaming its manifest is the one step that switches the folder from old to new."""
 
 import contextlib
 import fcntl
@@ -63,7 +63,9 @@ def save(files: Files, folder: Path) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         _replace(folder, descriptor, files)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(folder)
         if is_new and not os.listdir(folder):
             folder.rmdir()
         raise

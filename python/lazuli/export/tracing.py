@@ -1,4 +1,4 @@
-"""Records an ExportedProgram in a draft, whose tensors have no values that could be baked into the program."""
+"""Records an ExportedProgram in a draft, whose tensors have no values to bake into the program."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 import torch
 
 import lazuli.runtime
+from lazuli.export import bytecode
 from torch_xla import _devices, _steps, _transfer, runtime
 from torch_xla._collectives import REDUCE_AND as REDUCE_AND
 from torch_xla._collectives import REDUCE_MAX as REDUCE_MAX
@@ -133,8 +134,9 @@ def get_stablehlo(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) 
     return lazuli.runtime.stablehlo([tensors] if isinstance(tensors, torch.Tensor) else tensors)
 
 
-def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | None = None) -> bytes:
-    raise NotImplementedError("StableHLO bytecode is not implemented. get_stablehlo() gives the text.")
+def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) -> bytes:
+    """`get_stablehlo` as a portable artifact. Needs jaxlib."""
+    return bytecode.from_text(get_stablehlo(tensors))
 
 
 class RateTracker:

@@ -1,0 +1,17 @@
+"""StableHLO's portable artifacts. Only MLIR can write one, so this borrows jaxlib's."""
+
+import importlib
+
+
+def from_text(text: str) -> bytes:
+    try:
+        stablehlo = importlib.import_module("jaxlib.mlir.dialects.stablehlo")
+    except ImportError as error:
+        raise ImportError(
+            "StableHLO bytecode needs jaxlib: pip install jaxlib. The text does not."
+        ) from error
+    # A plugin may be older than jaxlib.
+    version = stablehlo.get_version_from_compatibility_requirement(
+        stablehlo.StablehloCompatibilityRequirement.WEEK_12
+    )
+    return bytes(stablehlo.serialize_portable_artifact_str(text, version))
