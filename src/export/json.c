@@ -12,11 +12,12 @@ typedef struct parser {
 // The end reads as NUL, which JSON allows nowhere.
 static char peek(const parser *self) { return self->at < self->end ? *self->at : '\0'; }
 
+// A word that the end cuts off is used up, so that the error can say that the text is cut short.
 static bool take(parser *self, const char *word) {
-  size_t size = strlen(word);
-  if ((size_t)(self->end - self->at) < size || memcmp(self->at, word, size) != 0) return false;
-  self->at += size;
-  return true;
+  size_t size = strlen(word), present = (size_t)lz_min64((int64_t)size, self->end - self->at);
+  if (memcmp(self->at, word, present) != 0) return false;
+  self->at += present;
+  return present == size;
 }
 
 static size_t skip_any(parser *self, const char *characters) {

@@ -1,4 +1,5 @@
 // Loading, running and damaging the export of format 1, which tests/exports/README.md describes.
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +9,7 @@
 
 #define FIXTURE LZ_TEST_EXPORTS "/version1"
 
-enum { kMutations = 30000, kMostRunMutations = 5, kFileCount = 3 };
+enum { kMutations = 30000, kMostRunMutations = 5, kFileCount = 3, kThreads = 3, kRunsEach = 10 };
 
 static lz_export_files whole;
 
@@ -26,14 +27,15 @@ static void check_floats(lz_tensor tensor, const float *expected, int count) {
   for (int i = 0; i < count; i++) CHECK_THAT(found[i] == expected[i], "%g, not %g", found[i], expected[i]);
 }
 
-// `call` counts the runs that have succeeded, this one included.
-static void check_run(lz_model *model, float call) {
+// Returns how many runs have succeeded, this one included, as the model counts them.
+static float run_and_count(lz_model *model) {
   lz_tensor inputs[] = {upload_input(model, 0, (int64_t[]){3, 0, 1}),
                         upload_input(model, 1, (float[]){10, 20})};
   lz_generator generator = {7, 40};
   lz_outputs outputs = {0};
   CHECK_OK(lz_model_run(model, inputs, 2, &generator, &outputs));
   CHECK(outputs.count == 2 && generator.offset > 40);
+  float call = read_element(&outputs.items[0], 2);
   check_floats(lz_output_tensor(&outputs.items[0]),
                (float[]){call + 3, call - 3.5F, call, call - 0.5F, call + 1, call - 1.5F}, 6);
   check_floats(inputs[1], (float[]){14 + 3 * call, 14.5F + 3 * call}, 2);
@@ -42,6 +44,7 @@ static void check_run(lz_model *model, float call) {
     lz_storage_release(outputs.items[i].storage);
   }
   lz_outputs_release(&outputs);
+  return call;
 }
 
 static void test_runs_keep_their_updates_unless_they_fail(void) {
@@ -49,7 +52,7 @@ static void test_runs_keep_their_updates_unless_they_fail(void) {
   CHECK_OK(lz_model_load(FIXTURE, 1, &model));
   CHECK(strcmp(lz_model_input(model, 0)->name, "tokens") == 0 && lz_model_input(model, 1)->is_updated);
   CHECK(lz_model_output(model, 0)->bytes == 24 && !lz_model_output(model, 2) && !lz_model_input(model, -1));
-  check_run(model, 1);
+  CHECK(run_and_count(model) == 1);
 
   lz_tensor tokens = upload_input(model, 0, (int64_t[]){0, 4, 1}),
             total = upload_input(model, 1, (float[]){5, 6});
@@ -79,7 +82,7 @@ static void test_runs_keep_their_updates_unless_they_fail(void) {
     CHECK(none.count == 0);
   }
   check_floats(total, (float[]){5, 6}, 2);
-  check_run(model, 2);
+  CHECK(run_and_count(model) == 2);
   lz_storage_release(tokens.storage);
   lz_storage_release(total.storage);
   lz_storage_release(elsewhere.storage);
@@ -88,6 +91,49 @@ static void test_runs_keep_their_updates_unless_they_fail(void) {
   CHECK_FAILS(lz_model_load(FIXTURE, 2, &model), LZ_UNAVAILABLE, "no device xla:2");
   CHECK_FAILS(lz_model_load(LZ_TEST_EXPORTS, 0, &model), LZ_UNAVAILABLE, "manifest.json: No such file");
   CHECK(model == NULL);
+}
+
+static void *run_often(void *model) {
+  for (int i = 0; i < kRunsEach; i++) run_and_count(model);
+  return NULL;
+}
+
+static void test_threads_share_a_model_and_lose_no_update(void) {
+  lz_model *model = NULL;
+  CHECK_OK(lz_model_create(&whole, 1, &model));
+  pthread_t threads[kThreads];
+  for (int i = 0; i < kThreads; i++) CHECK(pthread_create(&threads[i], NULL, run_often, model) == 0);
+  for (int i = 0; i < kThreads; i++) pthread_join(threads[i], NULL);
+  CHECK(run_and_count(model) == kThreads * kRunsEach + 1);
+  lz_model_release(model);
+}
+
+static lz_status export_chain(int length) {
+  lz_output x = {NULL, LZ_F32, 1, 8, {2}, {1}};
+  CHECK_OK(lz_draft_begin_export(0));
+  CHECK_OK(lz_storage_create(0, x.bytes, &x.storage));
+  lz_tensor input = lz_output_tensor(&x);
+  CHECK_OK(lz_draft_declare_inputs(&input, 1));
+  for (int i = 0; i < length; i++) call_in_place("mul", tensor_arg(&x), tensor_arg(&x));
+  lz_export_program program;
+  lz_status status = lz_draft_export(&input, 1, NULL, 0, &program);
+  CHECK(status ? !program.text : program.is_updated[0]);
+  lz_export_program_release(&program);
+  lz_draft_end();
+  lz_storage_release(x.storage);
+  return status;
+}
+
+static void test_a_chain_too_long_for_xla_is_refused(void) {
+  CHECK_OK(export_chain(9990));
+  CHECK_FAILS(export_chain(10001), LZ_UNIMPLEMENTED, "may chain 10000 operations");
+}
+
+// Last, since SPMD cannot be turned off.
+static void test_spmd_is_refused(void) {
+  lz_model *model = NULL;
+  lz_runtime_use_spmd();
+  CHECK_FAILS(lz_model_create(&whole, 0, &model), LZ_UNIMPLEMENTED, "under SPMD");
 }
 
 static void test_json(void) {
@@ -213,7 +259,7 @@ static void test_mutations_are_refused_or_harmless(void) {
       if (accepted_count++ < kMostRunMutations) {
         lz_model *model = NULL;
         CHECK_OK(lz_model_create(&files, 1, &model));
-        check_run(model, 1);
+        CHECK(run_and_count(model) == 1);
         lz_model_release(model);
       }
     }
@@ -232,7 +278,10 @@ int main(void) {
   CHECK(!lz_runtime_is_started());
   configure_runtime();
   test_runs_keep_their_updates_unless_they_fail();
+  test_threads_share_a_model_and_lose_no_update();
+  test_a_chain_too_long_for_xla_is_refused();
   test_mutations_are_refused_or_harmless();
+  test_spmd_is_refused();
   lz_export_files_release(&whole);
   return 0;
 }
