@@ -42,7 +42,8 @@ class StableHLOGraphModule:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes tensors on any device, and returns them on xla, outside autograd."""
         inputs = self._convention.flatten(args, kwargs)
-        index = next((t.get_device() for t in inputs if t.is_xla), lazuli.runtime.current_device())
+        indices = (tensor.get_device() for tensor in inputs if tensor.device.type == "xla")
+        index = next(indices, lazuli.runtime.current_device())
         with self._compiling:
             if index not in self._models:
                 self._models[index] = models.Model(self._files, index)

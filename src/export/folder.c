@@ -41,8 +41,6 @@ static lz_status read_file(int folder, const char *name, int64_t most_bytes, lz_
 }
 
 static lz_status read_files(int folder, lz_export_files *files, lz_manifest *manifest) {
-  lz_export_files_release(files);
-  lz_manifest_release(manifest);
   LZ_TRY(read_file(folder, LZ_MANIFEST_FILE, LZ_JSON_MOST_BYTES, &files->manifest));
   LZ_TRY(lz_manifest_parse(files->manifest, manifest));
   LZ_TRY(read_file(folder, manifest->program_file, INT32_MAX, &files->program));
@@ -57,6 +55,8 @@ lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manife
   lz_status status = read_files(folder, out_files, out_manifest);
   for (int attempt = 1; attempt < kMostAttempts && lz_status_code(status) == LZ_UNAVAILABLE; attempt++) {
     lz_status_release(status);
+    lz_export_files_release(out_files);
+    lz_manifest_release(out_manifest);
     status = read_files(folder, out_files, out_manifest);
   }
   close(folder);
@@ -72,10 +72,15 @@ lz_status lz_export_read(const char *folder, lz_export_files *out_files) {
   return status;
 }
 
+static void release_bytes(lz_bytes *bytes) {
+  free((void *)bytes->data);
+  bytes->data = NULL;
+  bytes->size = 0;
+}
+
 void lz_export_files_release(lz_export_files *files) {
   if (!files) return;
-  free((void *)files->manifest.data);
-  free((void *)files->program.data);
-  free((void *)files->weights.data);
-  *files = (lz_export_files){0};
+  release_bytes(&files->manifest);
+  release_bytes(&files->program);
+  release_bytes(&files->weights);
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lazuli import _native, runtime
 from lazuli.export.files import Files
+from lazuli.export.tracing import memory_of
 
 
 class _Bytes(ctypes.Structure):
@@ -24,13 +26,12 @@ _NativeFiles = _Bytes * len(Files._fields)  # lz_export_files
 @functools.cache
 def _core() -> ctypes.CDLL:
     core, address = _native.core(), ctypes.c_void_p
-    for function, result, arguments in (
-        (core.lz_export_read, address, [ctypes.c_char_p, _NativeFiles]),
-        (core.lz_export_files_release, None, [_NativeFiles]),
-        (core.lz_model_create, address, [_NativeFiles, ctypes.c_int, ctypes.POINTER(address)]),
-        (core.lz_model_release, None, [address]),
-    ):
-        function.restype, function.argtypes = result, arguments
+    core.lz_export_read.argtypes = [ctypes.c_char_p, _NativeFiles]
+    core.lz_export_files_release.argtypes = [_NativeFiles]
+    core.lz_model_create.argtypes = [_NativeFiles, ctypes.c_int, ctypes.POINTER(address)]
+    core.lz_model_release.argtypes = [address]
+    core.lz_export_read.restype = core.lz_model_create.restype = address
+    core.lz_export_files_release.restype = core.lz_model_release.restype = None
     return core
 
 
@@ -51,6 +52,10 @@ def read(folder: Path) -> Files:
         _core().lz_export_files_release(files)
 
 
+def _is_xla(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
 class Model:
     def __init__(self, files: Files, index: int) -> None:
         runtime.device_count()  # Chooses the plugin.
@@ -63,14 +68,15 @@ class Model:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inputs may be on any device."""
-        updated = [tensor for tensor, flag in zip(inputs, self._is_updated, strict=True) if flag]
-        for tensor in updated:
-            if not tensor.is_xla and sum(map(functools.partial(torch._C._is_alias_of, tensor), inputs)) > 1:
-                raise RuntimeError("the export writes to an input that shares its memory with another")
-        moved = [tensor.detach() if tensor.is_xla else tensor.detach().to(self._device) for tensor in inputs]
+        updated = list(itertools.compress(inputs, self._is_updated))
+        # The core checks those on xla, but gets a copy of each of the others.
+        memories = [memory_of(tensor) for tensor in inputs]
+        if any(not _is_xla(tensor) and memories.count(memory_of(tensor)) > 1 for tensor in updated):
+            raise RuntimeError("the export writes to an input that shares its memory with another")
+        moved = [t.detach() if _is_xla(t) else t.detach().to(self._device) for t in inputs]
         outputs: list[Tensor] = _native.call("run_model", self._address.value, self._device.index, moved)
-        for tensor, result, flag in zip(inputs, moved, self._is_updated, strict=True):
-            if flag and not tensor.is_xla:
+        for tensor, result in zip(updated, itertools.compress(moved, self._is_updated), strict=True):
+            if not _is_xla(tensor):
                 tensor.detach().copy_(result)
         torch.autograd.graph.increment_version(updated)
         return outputs

@@ -63,7 +63,7 @@ class _Recorder(fx.Interpreter):
         if target is torch.ops.aten._assert_tensor_metadata.default:
             return None
         if isinstance(target, torch._ops.HigherOrderOperator):
-            if target.name() != "wrap_with_set_grad_enabled":
+            if target.__name__ != "wrap_with_set_grad_enabled":
                 raise NotImplementedError("control flow and other operators on subgraphs are not implemented")
             return _Recorder(args[1], self._device).run(*args[2:])
         args, kwargs = pytree.tree_map_only(torch.device, lambda _: self._device, (args, dict(kwargs)))
@@ -89,7 +89,7 @@ class _Recorder(fx.Interpreter):
 def _check_result(result: object, traced: object) -> None:
     if not isinstance(result, Tensor) or not isinstance(traced, Tensor):
         return
-    if not result.is_xla:
+    if result.device.type != "xla":
         raise RuntimeError(f"it computes on {result.device}, outside the program")
     if _describe(result) != _describe(traced):
         raise RuntimeError(f"it gives {_describe(result)} on xla, but was traced as {_describe(traced)}")
@@ -106,7 +106,7 @@ def _without_autocast(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions({}) if has_region else exported
 
 
-def _memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -131,7 +131,7 @@ def _find_sources(exported: ExportedProgram) -> tuple[list[_Source], dict[fx.Nod
                 value.is_neg(),
             )
             source = _Source(Port(str(spec.target), value.dtype, list(value.shape)), value, True, [])
-            weights.setdefault((_memory_of(value), *view), source).placeholders.append(node)
+            weights.setdefault((memory_of(value), *view), source).placeholders.append(node)
         elif spec.kind == InputKind.USER_INPUT and isinstance(spec.arg, ConstantArgument):
             constants[node] = spec.arg.value
             arguments.append(spec.arg.value)
@@ -173,7 +173,7 @@ def _check_layouts(
                 "larger tensor. Clone it first."
             )
         for other in sources if port.is_updated and source.is_weight else ():
-            if other is not source and other.is_weight and _memory_of(other.example) == _memory_of(example):
+            if other is not source and other.is_weight and memory_of(other.example) == memory_of(example):
                 raise NotImplementedError(
                     f"cannot export {port.name}: the model writes to it, but it shares memory with "
                     f"{other.port.name}. Clone it first."
