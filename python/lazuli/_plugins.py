@@ -4,11 +4,14 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import lazuli
 from lazuli import _cuda, _disk_cache, _native
-from lazuli.ranks import gpus, place
+from lazuli.ranks import gpus, place, tpus
+from lazuli.tpu import chips, native, programs
 
 _MAX_DEVICES = 127  # PyTorch's device index is a signed byte.
 
@@ -41,20 +44,33 @@ def _installed(platform: _Platform) -> Path | None:
     return next((path.absolute() for path in candidates if path.is_file()), None)
 
 
+def _is_libtpu(path: str | Path) -> bool:
+    return Path(path).name.startswith("libtpu")
+
+
 def platform() -> str:
     """What PJRT_DEVICE asks for, or else the device that is present. Starts nothing."""
+    if programs.are_wanted():  # Also if the script itself asks for a TPU.
+        return "CPU"
     if device := os.environ.get("PJRT_DEVICE", "").upper():
         return "CUDA" if device == "GPU" else device
-    has_gpu = not os.environ.get("PJRT_LIBRARY_PATH") and _cuda.gpu_count() and _installed(_PLATFORMS["CUDA"])
-    return "CUDA" if has_gpu else "CPU"
+    if path := os.environ.get("PJRT_LIBRARY_PATH"):
+        return "TPU" if _is_libtpu(path) else "CPU"
+    if chips.count() and (os.environ.get("TPU_LIBRARY_PATH") or _installed(_PLATFORMS["TPU"])):
+        return "TPU"
+    return "CUDA" if _cuda.gpu_count() and _installed(_PLATFORMS["CUDA"]) else "CPU"
 
 
-def find_plugin() -> Path:
-    device = platform()
-    for variable in ("PJRT_LIBRARY_PATH", *(["TPU_LIBRARY_PATH"] if device == "TPU" else [])):
+def find_plugin(device: str | None = None) -> Path:
+    """By default for `platform()`."""
+    device = device or platform()
+    variables = ("PJRT_LIBRARY_PATH", *(["TPU_LIBRARY_PATH"] if device == "TPU" else []))
+    for variable in () if programs.are_wanted() else variables:
         if path := os.environ.get(variable):
             if not Path(path).is_file():
                 raise RuntimeError(f"{variable} is {path}, which is not a file")
+            if _is_libtpu(path) and device != "TPU":
+                raise RuntimeError(f"PJRT_DEVICE is {device}, but {variable} is {path}, which is for a TPU")
             return Path(path).absolute()
     if device not in _PLATFORMS:
         raise RuntimeError(
@@ -77,7 +93,9 @@ def cpu_device_count() -> int:
 
 
 def rank_count() -> int:
-    """How many ranks `spawn` starts by default: one for each device."""
+    """How many ranks `spawn` starts on this host by default: one for each device."""
+    if platform() == "TPU":
+        return len(chips.visible())
     return max(1, _cuda.gpu_count()) if platform() == "CUDA" else cpu_device_count()
 
 
@@ -89,8 +107,27 @@ def _add_cuda_options(options: _native.RuntimeOptions, plugin: Path) -> None:
     options.memory_fraction = _cuda.memory_fraction()
     if place.of_process().size > 1:
         gpus.choose_and_join(options, identifiers)
-    if not os.environ.get("PJRT_DEVICE") and place.of_process().rank == 0:
-        print("lazuli: running on the GPU. PJRT_DEVICE=CPU would choose the CPU.", file=sys.stderr)
+
+
+def _expected_platform(device: str) -> str:
+    """A path may name any plugin, unless PJRT_DEVICE names a device too."""
+    is_guess = device == "CPU" and not os.environ.get("PJRT_DEVICE") and os.environ.get("PJRT_LIBRARY_PATH")
+    return "" if is_guess or device == "LIBRARY" else device.lower()
+
+
+def _notices(running_on: str) -> Iterator[str]:
+    if old := sorted(name for name in os.environ if name.startswith("XRT_")):
+        yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses the TPU of this host."
+    if os.environ.get("PJRT_DEVICE") or programs.are_wanted():
+        return
+    if os.environ.get("PJRT_LIBRARY_PATH"):
+        yield f"running on the '{running_on}' plugin that PJRT_LIBRARY_PATH names."
+    elif running_on != "cpu":
+        yield f"running on the {'GPU' if running_on == 'cuda' else 'TPU'}. PJRT_DEVICE=CPU would choose the CPU."
+    elif unused := "TPU" if chips.count() else "CUDA" if _cuda.gpu_count() else None:
+        yield f"running on the CPU. For this host's {unused} device, `pip install {_PLATFORMS[unused].package}`."
+    else:
+        yield "running on the CPU, since no accelerator was found. PJRT_DEVICE=CPU hides this line."
 
 
 def start() -> None:
@@ -102,15 +139,27 @@ def start() -> None:
         place.share_cores()
         # In a job of several processes CPU_NUM_DEVICES counts the ranks, and each has one device.
         count = 1 if place.of_process().size > 1 else cpu_device_count()
-        plugin = find_plugin()
+        device = platform()
+        plugin = find_plugin(device)
         options = _native.RuntimeOptions(os.fsencode(plugin), None, count)
-        is_cuda = platform() == "CUDA"
-        if is_cuda:
+        if device == "CUDA":
             _add_cuda_options(options, plugin)
+        elif device == "TPU":
+            tpus.prepare()
+        elif os.environ.get("PJRT_LIBRARY_PATH") and not chips.count():  # It might be libtpu, renamed.
+            os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         # This fails only in a forked child, where the next call says why.
         core.lz_status_release(core.lz_runtime_configure(options))
-        # Through ctypes, which lets go of the GIL: the plugin's threads need that to reach the store.
-        if is_cuda and (status := core.lz_device_count(ctypes.c_int())):
-            message = core.lz_status_message(status).decode(errors="replace")
-            core.lz_status_release(status)
-            raise RuntimeError(message)
+        native.call(
+            core, "lz_runtime_expect", _expected_platform(device).encode(), lazuli.__version__.encode()
+        )
+        # Starts it through ctypes, which lets go of the GIL: the plugin's threads need that to reach the store.
+        running_on = ctypes.c_char_p()
+        native.call(core, "lz_runtime_platform", running_on)
+        if device == "TPU":
+            tpus.join()
+        if programs.are_wanted():
+            programs.start_writing(core)
+        if place.of_process().rank == 0:
+            for notice in _notices((running_on.value or b"").decode(errors="replace")):
+                print(f"lazuli: {notice}", file=sys.stderr)

@@ -14,10 +14,10 @@ def is_started() -> bool:
 
 
 def start_if_ranks_must_join() -> None:
-    """GPUs start together, so a rank that waits in a collective must not keep the others from starting."""
+    """Accelerators start together, so a rank that waits in a collective must not keep the others from that."""
     from lazuli import _plugins  # It needs the ranks, which need this module.
 
-    if not is_started() and _plugins.platform() == "CUDA":
+    if not is_started() and _plugins.platform() in ("CUDA", "TPU"):
         device_count()
 
 
@@ -92,6 +92,8 @@ def seed_as_rank(seed: int) -> None:
     manual_seed(seed, current_device() if place.replica.place else None)
 
 
-def stablehlo(tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False) -> str:
-    """The program that would compute the tensors: portable, with the tuned CPU kernels, or for a GPU."""
-    return str(_native.call("stablehlo", list(tensors), 2 if cuda else int(tuned)))  # lz_target
+def stablehlo(
+    tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False, tpu: bool = False
+) -> str:
+    """The program that would compute the tensors: portable, with the tuned CPU kernels, or for a GPU or a TPU."""
+    return str(_native.call("stablehlo", list(tensors), 3 if tpu else 2 if cuda else int(tuned)))  # lz_target

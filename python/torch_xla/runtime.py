@@ -3,7 +3,7 @@
 import os
 
 import lazuli.runtime
-from lazuli import _disk_cache, _native
+from lazuli import _disk_cache, _native, _plugins
 from lazuli.ranks import place
 from torch_xla._devices import device_count
 from torch_xla._spmd_mode import addressable_runtime_device_count as addressable_runtime_device_count
@@ -17,7 +17,7 @@ def device_type() -> str:
     """The platform: CPU, CUDA or TPU. Starts the runtime only if PJRT_DEVICE does not say."""
     requested = os.environ.get("PJRT_DEVICE", "").upper()
     if requested in ("CPU", "CUDA", "TPU") and not lazuli.runtime.is_started():
-        return requested
+        return _plugins.platform()
     return lazuli.runtime.platform().upper()
 
 

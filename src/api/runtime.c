@@ -7,7 +7,9 @@
 
 #include "base/metrics.h"
 #include "base/precision.h"
+#include "graph/tpu.h"
 #include "kernels/kernels.h"
+#include "lazuli_offline.h"
 
 enum { kExitGraceNs = 1000000000, kExitPollUs = 1000 };
 
@@ -17,6 +19,7 @@ static struct {
   pthread_mutex_t mutex;  // For configuring and starting.
   _Atomic runtime_state state;
   lz_runtime_options options;  // Owns its texts.
+  lz_expectation expected;
   atomic_bool is_spmd;
   lz_client *client;
   lz_cache *cache;
@@ -56,6 +59,13 @@ lz_status lz_runtime_configure(const lz_runtime_options *options) {
   return is_too_late ? lz_status_create(LZ_INVALID_ARGUMENT, "the xla runtime has already started") : NULL;
 }
 
+void lz_runtime_expect(const char *platform, const char *version) {
+  pthread_mutex_lock(&runtime.mutex);
+  snprintf(runtime.expected.platform, sizeof(runtime.expected.platform), "%s", platform ? platform : "");
+  snprintf(runtime.expected.version, sizeof(runtime.expected.version), "%s", version ? version : "");
+  pthread_mutex_unlock(&runtime.mutex);
+}
+
 bool lz_runtime_is_spmd(void) {
   return runtime.is_spmd || (runtime.state < kStarted && lz_env_flag("XLA_USE_SPMD", false));
 }
@@ -71,11 +81,16 @@ static lz_status start(void) {
   const char *advice = runtime.options.missing_plugin_advice;
   if (!runtime.options.plugin_path)
     return lz_status_create(LZ_UNAVAILABLE, "%s", advice ? advice : "no PJRT plugin is configured");
-  if (!runtime.client) LZ_TRY(lz_client_create(&runtime.options, &runtime.client));
+  if (!runtime.client)
+    LZ_TRY(lz_client_create_expecting(&runtime.options, &runtime.expected, &runtime.client));
   lz_precision_read_environment();
   bool is_tuned = lz_client_is_cpu(runtime.client) && lz_env_flag("LAZULI_CPU_KERNELS", true);
   if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));
   lz_target target = lz_client_is_cuda(runtime.client) ? LZ_TARGET_CUDA : LZ_TARGET_PORTABLE;
+  if (lz_client_is_tpu(runtime.client)) {
+    target = LZ_TARGET_TPU;
+    lz_tpu_set_target(true);
+  }
   runtime.cache = lz_cache_create(runtime.client, is_tuned ? LZ_TARGET_TUNED_CPU : target);
   runtime.device_count = lz_client_device_count(runtime.client);
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
@@ -152,6 +167,18 @@ lz_status lz_device_gpu(int device, int *out_gpu) {
   LZ_TRY(lz_runtime_device(device, &found));
   *out_gpu = -1;
   return lz_client_is_cuda(found->client) ? lz_client_hardware_id(found->client, device, out_gpu) : NULL;
+}
+
+lz_status lz_device_id(int device, int *out_id) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  *out_id = lz_client_device_id(found->client, device);
+  return NULL;
+}
+
+lz_status lz_runtime_join(const int *device_ids, int count) {
+  LZ_TRY(ensure_started());
+  return lz_client_join(runtime.client, device_ids, count);
 }
 
 lz_status lz_device_memory_use(int device, lz_memory_use *out_use) {

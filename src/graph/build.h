@@ -92,6 +92,8 @@ lz_value lz_scatter(lz_prim combiner, lz_value x, lz_value coordinates, lz_axes 
 
 // ---- Combining elements. Each accumulates in the operand's dtype. ----
 
+// The number that changes nothing when it is combined with another.
+lz_scalar lz_identity_of(lz_prim combiner, lz_dtype dtype);
 // Drops the reduced dimensions.
 lz_value lz_reduce(lz_prim combiner, lz_value x, lz_axes axes);
 static inline lz_value lz_sum(lz_value x, lz_axes axes) { return lz_reduce(LZ_ADD, x, axes); }

@@ -5,6 +5,16 @@
 
 #include "graph/build.h"
 
+lz_scalar lz_identity_of(lz_prim combiner, lz_dtype dtype) {
+  switch (combiner) {
+    case LZ_MUL: return lz_scalar_int(1);
+    case LZ_AND: return lz_scalar_int(-1);
+    case LZ_MAX: return lz_dtype_lowest(dtype);
+    case LZ_MIN: return lz_dtype_highest(dtype);
+    default: return lz_scalar_int(0);
+  }
+}
+
 lz_value lz_reduce(lz_prim combiner, lz_value x, lz_axes axes) {
   lz_reduce_attrs attrs = {combiner, axes};
   return axes ? lz_graph_add(lz_graph_of(x), &(lz_node_spec){LZ_REDUCE, &x, 1, LZ_ATTRS(attrs)}) : x;

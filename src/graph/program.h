@@ -51,7 +51,8 @@ LZ_MUST_USE lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_ru
 
 // Keeps each product that leads to a whole number, or to a comparison of two tensors, from being fused with a
 // sum. Gives NULL if there is none.
-LZ_MUST_USE lz_status lz_program_round_products(const lz_program *source, lz_program **out_program);
+LZ_MUST_USE lz_status lz_program_round_products(const lz_program *source, bool also_float64,
+                                                lz_program **out_program);
 
 // The rule that replaces each coarse node by its plain form.
 bool lz_expand(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands, lz_value *out_results);

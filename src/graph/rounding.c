@@ -40,17 +40,18 @@ static bool may_be_recomputed(const lz_node *node) {
 }
 
 // XLA divides by a constant by multiplying.
-static bool is_product(const lz_node *node) {
+static bool is_product(const lz_node *node, bool also_float64) {
   lz_dtype dtype = lz_dtype_of(node->results);
-  return (node->prim == LZ_MUL || node->prim == LZ_DIV) && (dtype == LZ_F32 || dtype == LZ_F64);
+  return (node->prim == LZ_MUL || node->prim == LZ_DIV) &&
+         (dtype == LZ_F32 || (also_float64 && dtype == LZ_F64));
 }
 
 // Sets the last bit of one tiny number, since LLVM fuses across a barrier, a selection, and whatever it can
 // prove to change nothing.
 static bool round_product(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                           lz_value *out_results) {
-  const bool *decides = rewriter->context;
-  if (!decides[node->results->id] || !is_product(node)) return false;
+  const bool *is_rounded = rewriter->context;
+  if (!is_rounded[node->results->id]) return false;
   lz_value product = lz_graph_add_like(rewriter->graph, node, operands);
   lz_dtype dtype = lz_dtype_of(product), bits = dtype == LZ_F32 ? LZ_U32 : LZ_U64;
   lz_value is_tiny = lz_convert(lz_eq(product, lz_const_like(product, 0x1p-100)), bits);
@@ -58,18 +59,21 @@ static bool round_product(lz_rewriter *rewriter, const lz_node *node, const lz_v
   return true;
 }
 
-lz_status lz_program_round_products(const lz_program *source, lz_program **out_program) {
-  bool *decides = lz_alloc((size_t)source->graph.value_count), has_product = false;  // By value id.
+lz_status lz_program_round_products(const lz_program *source, bool also_float64, lz_program **out_program) {
+  size_t count = (size_t)source->graph.value_count;
+  bool *decides = lz_alloc(count), *is_rounded = lz_alloc(count), has_product = false;  // By value id.
   for (int i = source->graph.nodes.count - 1; i >= 0; i--) {
     const lz_node *node = source->graph.nodes.items[i];
     bool result_decides = decides[node->results->id];
-    has_product |= result_decides && is_product(node);
+    is_rounded[node->results->id] = result_decides && is_product(node, also_float64);
+    has_product |= is_rounded[node->results->id];
     if (!is_decision(node) && !(result_decides && may_be_recomputed(node))) continue;
     for (int j = 0; j < node->operand_count; j++)
       decides[node->operands[j]->id] |= is_float(node->operands[j]);
   }
   *out_program = NULL;
-  lz_status status = has_product ? lz_program_rewrite(source, round_product, decides, out_program) : NULL;
+  lz_status status = has_product ? lz_program_rewrite(source, round_product, is_rounded, out_program) : NULL;
   free(decides);
+  free(is_rounded);
   return status;
 }

@@ -21,6 +21,8 @@ static void write_precision(lz_writer *writer, lz_precision precision) {
 // A GPU multiplies 16-bit floats exactly in any case, and XLA keeps its fastest kernels for the default.
 static lz_precision full_precision(const lz_writer *writer, const lz_node *node) {
   lz_dtype dtype = lz_dtype_of(node->results);
+  // A TPU's default rounds to bfloat16.
+  if (writer->target == LZ_TARGET_TPU && dtype == LZ_BF16) return LZ_PRECISION_MEDIUM;
   bool is_narrow = dtype == LZ_F16 || dtype == LZ_BF16;
   return writer->target == LZ_TARGET_CUDA && is_narrow ? LZ_PRECISION_MEDIUM : LZ_PRECISION_HIGHEST;
 }
@@ -47,6 +49,10 @@ static void write_conv_attrs(lz_writer *writer, const lz_node *node) {
            attrs->feature_groups, attrs->batch_groups);
   lz_write_slides(writer, attrs->slides, spatial_rank, "rhs_dilation");
   lz_write_array(writer, ", lhs_dilation", attrs->input_dilation, spatial_rank);
+  if (writer->target == LZ_TARGET_TPU && lz_dtype_of(node->results) == LZ_F32) {
+    write_precision(writer, writer->numerics.products);  // The same unit computes both.
+    return;
+  }
   bool may_use_tf32 = writer->target == LZ_TARGET_CUDA && lz_dtype_of(node->results) == LZ_F32;
   write_precision(writer, may_use_tf32 ? writer->numerics.convolutions : full_precision(writer, node));
 }

@@ -1,4 +1,5 @@
 // The nodes whose StableHLO op carries a function: reductions, sorting and scattering.
+#include "graph/build.h"
 #include "hlo/writer.h"
 
 static lz_ssa new_scalar(lz_writer *writer, lz_dtype dtype) {
@@ -18,13 +19,7 @@ static lz_ssa compare(lz_writer *writer, lz_comparison comparison, lz_ssa a, lz_
 }
 
 static lz_ssa write_identity(lz_writer *writer, int64_t combiner, lz_dtype dtype) {
-  switch (combiner) {
-    case LZ_MUL: return lz_write_scalar(writer, dtype, lz_scalar_int(1));
-    case LZ_AND: return lz_write_scalar(writer, dtype, lz_scalar_int(-1));
-    case LZ_MAX: return lz_write_scalar(writer, dtype, lz_dtype_lowest(dtype));
-    case LZ_MIN: return lz_write_scalar(writer, dtype, lz_dtype_highest(dtype));
-    default: return lz_write_scalar(writer, dtype, lz_scalar_int(0));
-  }
+  return lz_write_scalar(writer, dtype, lz_identity_of((lz_prim)combiner, dtype));
 }
 
 void lz_write_combiner(lz_writer *writer, int64_t combiner, lz_dtype dtype) {

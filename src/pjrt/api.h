@@ -29,6 +29,13 @@ struct lz_client {
   __typeof__(type) *const name = &name##_memory.args; \
   (name)->struct_size = sizeof(name##_memory)
 
+// Gives the client its `api`.
+LZ_MUST_USE lz_status lz_client_load_plugin(const char *path, lz_client *client, void **out_library);
+// As lz_runtime_expect describes.
+LZ_MUST_USE lz_status lz_client_check_platform(const lz_client *client, const char *expected);
+// Of StableHLO text, which it does not copy.
+void lz_describe_program(const char *text, PJRT_Program *out_program);
+
 // The extension of that type, or NULL.
 const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type);
 

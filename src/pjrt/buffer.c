@@ -25,8 +25,14 @@ static void forget_memory(void *address, void *context) {
   (void)context;
 }
 
+static lz_status require_row_major_memory(const lz_client *client) {
+  return lz_client_is_tpu(client) ? lz_status_create(LZ_UNIMPLEMENTED, "a TPU keeps its arrays in tiles")
+                                  : NULL;
+}
+
 lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, const void *address,
                          lz_buffer **out_buffer) {
+  LZ_TRY(require_row_major_memory(client));
   LZ_PJRT_ARGS(PJRT_Client_CreateViewOfDeviceBuffer_Args, view);
   view->client = client->handle;
   view->device = client->devices[device];
@@ -41,6 +47,7 @@ lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, con
 }
 
 lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **out_address) {
+  LZ_TRY(require_row_major_memory(client));
   LZ_PJRT_ARGS(PJRT_Buffer_ReadyEvent_Args, ready);
   LZ_PJRT_ARGS(PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args, pointer);
   ready->buffer = pointer->buffer = buffer;

@@ -45,6 +45,18 @@ bool lz_client_is_cpu(const lz_client *client) { return strcmp(client->platform,
 
 bool lz_client_is_cuda(const lz_client *client) { return strcmp(client->platform, "cuda") == 0; }
 
+bool lz_client_is_tpu(const lz_client *client) { return strcmp(client->platform, "tpu") == 0; }
+
+lz_status lz_client_check_platform(const lz_client *client, const char *expected) {
+  if (!*expected || strcmp(client->platform, expected) == 0) return NULL;
+  // Another plugin's name for itself need not be the one that its users know.
+  bool is_known =
+      strcmp(expected, "cpu") == 0 || strcmp(expected, "cuda") == 0 || strcmp(expected, "tpu") == 0;
+  if (!is_known && !lz_client_is_cpu(client)) return NULL;
+  return lz_status_create(LZ_UNAVAILABLE, "the device asked for is '%s', but the plugin is for '%s'",
+                          expected, client->platform);
+}
+
 int lz_client_process_count(const lz_client *client) { return client->process_count; }
 
 int lz_client_process_index(const lz_client *client) { return client->process_index; }

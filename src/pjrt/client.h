@@ -13,10 +13,21 @@ typedef struct PJRT_LoadedExecutable lz_executable;
 
 // A client lasts as long as the process, because a plugin cannot be unloaded.
 LZ_MUST_USE lz_status lz_client_create(const lz_runtime_options *options, lz_client **out_client);
+// As lz_runtime_expect describes. An empty platform is any.
+typedef struct lz_expectation {
+  char platform[32], version[32];
+} lz_expectation;
+
+LZ_MUST_USE lz_status lz_client_create_expecting(const lz_runtime_options *options,
+                                                 const lz_expectation *expected, lz_client **out_client);
 int lz_client_device_count(const lz_client *client);
 const char *lz_client_platform(const lz_client *client);
 bool lz_client_is_cpu(const lz_client *client);
 bool lz_client_is_cuda(const lz_client *client);
+bool lz_client_is_tpu(const lz_client *client);
+int lz_client_device_id(const lz_client *client, int device);
+// As lz_runtime_join describes.
+LZ_MUST_USE lz_status lz_client_join(lz_client *client, const int *device_ids, int count);
 // Of the processes that it joined, itself included. The count is 0 if it joined none.
 int lz_client_process_count(const lz_client *client);
 int lz_client_process_index(const lz_client *client);
@@ -51,6 +62,9 @@ typedef struct lz_team {
   uint8_t devices[LZ_MAX_DEVICES];
 } lz_team;
 
+// XLA's id for one of a team's devices.
+int lz_client_member_id(const lz_client *client, const lz_team *team, int member);
+
 typedef struct lz_build_options {
   lz_team team;
   // For a partitioned program: which outputs have a sharding in the text. XLA chooses the others'.
@@ -58,6 +72,7 @@ typedef struct lz_build_options {
   int output_count;
   bool is_deterministic;
   bool is_cautious;  // Leaves out the flags that are only for speed, which a plugin may not know.
+  int parameter_count;
 } lz_build_options;
 
 // Blocks while XLA compiles StableHLO text.

@@ -5,14 +5,18 @@
 #include "pjrt/block_cache.h"
 #include "pjrt/options.h"
 
+void lz_describe_program(const char *text, PJRT_Program *out_program) {
+  out_program->code = (char *)text;
+  out_program->code_size = strlen(text);
+  out_program->format = "mlir";
+  out_program->format_size = strlen("mlir");
+}
+
 lz_status lz_executable_compile(lz_client *client, const char *text, const lz_build_options *build,
                                 lz_executable **out_executable) {
   lz_message options = lz_compile_options(client, build);
   LZ_PJRT_ARGS(PJRT_Program, program);
-  program->code = (char *)text;
-  program->code_size = strlen(text);
-  program->format = "mlir";
-  program->format_size = strlen("mlir");
+  lz_describe_program(text, program);
   LZ_PJRT_ARGS(PJRT_Client_Compile_Args, compile);
   compile->client = client->handle;
   compile->program = program;

@@ -6,12 +6,15 @@
 #include "pjrt/api.h"
 
 // Field numbers of compile_options.proto and xla_data.proto.
-enum { kBuildOptions = 3, kPortableExecutable = 4, kFlagOverrides = 7 };
+enum { kTupledParameters = 2, kBuildOptions = 3, kPortableExecutable = 4, kFlagOverrides = 7 };
 enum { kDeviceOrdinal = 1, kReplicaCount = 4, kPartitionCount = 5, kDeviceAssignment = 9 };
 enum { kUsePartitioner = 6, kPropagateToOutputs = 12 };
 enum { kAssignedReplicas = 1, kAssignedPartitions = 2, kPartitionDevices = 3, kReplicaDeviceIds = 1 };
 enum { kMapKey = 1, kMapValue = 2 };
 enum { kTextOverride = 1, kBoolOverride = 2, kNumberOverride = 3 };
+
+// A TPU takes a longer list only as one tuple, which the plugin builds.
+enum { kMostTpuParameters = 2000 };
 
 // Sending the DebugOptions message instead would reset every flag that it leaves out.
 static void override(lz_message *options, const char *name, lz_message value) {
@@ -57,14 +60,14 @@ static void add_cuda_flags(lz_message *options, const lz_client *client, const l
 }
 
 static lz_message assign_devices(const lz_client *client, const lz_team *team, int replicas, int partitions) {
-  const int *device_ids = team->spans_processes ? client->process_device_ids : client->device_ids;
   lz_message assignment = {0};
   lz_message_add_number(&assignment, kAssignedReplicas, (uint64_t)replicas);
   lz_message_add_number(&assignment, kAssignedPartitions, (uint64_t)partitions);
   for (int partition = 0; partition < partitions; partition++) {
     lz_message ids = {0}, devices = {0};
     for (int replica = 0; replica < replicas; replica++)
-      lz_message_add_varint(&ids, (uint64_t)device_ids[team->devices[replica * partitions + partition]]);
+      lz_message_add_varint(&ids,
+                            (uint64_t)lz_client_member_id(client, team, replica * partitions + partition));
     lz_message_add_part(&devices, kReplicaDeviceIds, ids);
     lz_message_add_part(&assignment, kPartitionDevices, devices);
   }
@@ -78,8 +81,11 @@ lz_message lz_compile_options(const lz_client *client, const lz_build_options *a
       replicas = team->count ? team->count / partitions : 1;
   lz_message_add_number(&build, kReplicaCount, (uint64_t)replicas);
   lz_message_add_number(&build, kPartitionCount, (uint64_t)partitions);
+  // With no device there, nothing is to be chosen at run time.
+  bool is_portable = team->count == 0 && client->handle;
   // Left out, it would mean device 0, which may be another process's.
-  if (team->count || lz_client_is_cuda(client)) lz_message_add_number(&build, kDeviceOrdinal, (uint64_t)-1);
+  if (team->count || lz_client_is_cuda(client) || (is_portable && lz_client_is_tpu(client)))
+    lz_message_add_number(&build, kDeviceOrdinal, (uint64_t)-1);
   if (team->count)
     lz_message_add_part(&build, kDeviceAssignment, assign_devices(client, team, replicas, partitions));
   if (team->is_partitioned) {
@@ -89,7 +95,9 @@ lz_message lz_compile_options(const lz_client *client, const lz_build_options *a
     lz_message_add_part(&build, kPropagateToOutputs, open);
   }
   lz_message_add_part(&options, kBuildOptions, build);
-  lz_message_add_number(&options, kPortableExecutable, team->count == 0);
+  lz_message_add_number(&options, kPortableExecutable, is_portable);
+  if (lz_client_is_tpu(client) && asked->parameter_count > kMostTpuParameters)
+    lz_message_add_number(&options, kTupledParameters, true);
   // A cast to bfloat16 and back must round, and a maximum must not drop NaN.
   override_flag(&options, "xla_allow_excess_precision", false);
   if (lz_client_is_cpu(client)) override_flag(&options, "xla_cpu_enable_fast_min_max", false);

@@ -15,7 +15,7 @@ enum { kOldestMinorVersion = 81 };
 // The rest is for CUDA's own needs, such as loaded kernels.
 static const float kDefaultMemoryFraction = 0.95F;
 
-static lz_status load_plugin(const char *path, lz_client *client, void **out_library) {
+lz_status lz_client_load_plugin(const char *path, lz_client *client, void **out_library) {
   setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*overwrite=*/0);  // Read as XLA loads. Its errors reach us anyway.
   *out_library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!*out_library) return lz_status_create(LZ_UNAVAILABLE, "cannot load the PJRT plugin: %s", dlerror());
@@ -91,9 +91,19 @@ static lz_status create_for_gpus(lz_client *client, const lz_runtime_options *as
   return create_with_exact_division(client, options, count);
 }
 
+static lz_status create_for_tpus(lz_client *client, const char *version) {
+  enum { kMostRunsInFlight = 32 };
+  PJRT_NamedValue options[] = {OPTION("ml_framework_name", kString, string_value, "Lazuli"),
+                               OPTION("ml_framework_version", kString, string_value, version),
+                               OPTION("max_inflight_computations", kInt64, int64_value, kMostRunsInFlight)};
+  for (int i = 0; i < 2; i++) options[i].value_size = strlen(options[i].string_value);
+  return create_with(client, options, LZ_COUNT_OF(options));
+}
+
 // A plugin names its platform only once it has a client, and each refuses the others' options.
-static lz_status create(lz_client *client, const lz_runtime_options *asked) {
+static lz_status create(lz_client *client, const lz_runtime_options *asked, const lz_expectation *expected) {
   if (lz_client_extension(client, PJRT_Extension_Type_Gpu_Custom_Call)) return create_for_gpus(client, asked);
+  if (strcmp(expected->platform, "tpu") == 0) return create_for_tpus(client, expected->version);
   int64_t count = asked->cpu_device_count > 0 ? asked->cpu_device_count : 1;
   lz_status refused = create_with(client, &OPTION("cpu_device_count", kInt64, int64_value, count), 1);
   if (!refused) return NULL;
@@ -138,11 +148,18 @@ static lz_status find_devices(lz_client *client) {
 }
 
 lz_status lz_client_create(const lz_runtime_options *options, lz_client **out_client) {
+  return lz_client_create_expecting(options, &(lz_expectation){0}, out_client);
+}
+
+lz_status lz_client_create_expecting(const lz_runtime_options *options, const lz_expectation *expected,
+                                     lz_client **out_client) {
   lz_client *client = lz_alloc(sizeof(lz_client));  // The plugin keeps the address of its store.
   void *library = NULL;
-  lz_status status = load_plugin(options->plugin_path, client, &library);
-  if (!status) status = lz_status_prefix(create(client, options), "the PJRT plugin did not start");
+  lz_status status = lz_client_load_plugin(options->plugin_path, client, &library);
+  if (!status) status = lz_status_prefix(create(client, options, expected), "the PJRT plugin did not start");
   if (!status) status = find_devices(client);
+  if (!status)
+    status = lz_status_prefix(lz_client_check_platform(client, expected->platform), options->plugin_path);
   if (status) {
     free(client);
     return status;

@@ -7,12 +7,16 @@
 #include "base/metrics.h"
 #include "step/disk.h"
 #include "step/lower.h"
+#include "step/offline.h"
 
 // The text holds all that Lazuli's version and settings decide. An executable has none of Lazuli's code: it
 // calls the kernels of the process that loads it, by the names and with the parameters in the text.
 static lz_hash128 key_of(const lz_compiler *compiler, const lz_program *program, const char *text) {
   lz_hash128 key = compiler->identity;
   lz_hash128_add_bytes(&key, program->team.devices, (size_t)program->team.count);
+  // Which device a rank gets can change from one job to the next.
+  for (int i = 0; program->team.spans_processes && i < program->team.count; i++)
+    lz_hash128_add(&key, (uint64_t)lz_client_member_id(compiler->client, &program->team, i));
   if (compiler->target == LZ_TARGET_CUDA) lz_hash128_add(&key, program->numerics.is_deterministic);
   lz_hash128_add_text(&key, text);
   return key;
@@ -47,8 +51,12 @@ static lz_status compile_text(lz_client *client, const lz_program *program, cons
                               bool is_cautious, lz_executable **out_executable) {
   bool *is_pinned = lz_alloc((size_t)program->outputs.count * sizeof(bool));
   for (int i = 0; i < program->outputs.count; i++) is_pinned[i] = program->outputs.items[i].is_pinned;
-  lz_build_options build = {program->team, is_pinned, program->outputs.count,
-                            program->numerics.is_deterministic, is_cautious};
+  lz_build_options build = {program->team,
+                            is_pinned,
+                            program->outputs.count,
+                            program->numerics.is_deterministic,
+                            is_cautious,
+                            program->parameters.count};
   lz_status status = lz_executable_compile(client, text, &build, out_executable);
   free(is_pinned);
   return status;
@@ -81,7 +89,8 @@ lz_status lz_compile(const lz_compiler *compiler, const lz_program *program, lz_
                      bool *out_was_on_disk) {
   int64_t start = lz_now_ns();
   char *text = NULL;
-  lz_status status = lz_program_lower(program, compiler->target, &text);
+  lz_status status = lz_offline_write(program);
+  if (!status) status = lz_program_lower(program, compiler->target, &text);
   lz_hash128 key = status ? (lz_hash128){0} : key_of(compiler, program, text);
   *out_was_on_disk = !status && load(compiler->client, key, out_executable);
   if (*out_was_on_disk) {

@@ -49,7 +49,7 @@ def choose_and_join(options: _native.RuntimeOptions, identifiers: list[str]) -> 
     mine = identifiers[options.gpu] + os.environ.get("NCCL_HOSTID", "")
     everyone = tuple(range(here.size))
     with job.meet(calls.describe("the start of the GPUs"), everyone, everyone) as transport:
-        job.has_joined_gpus = len(set(transport.exchange(mine.encode()))) == here.size <= _MOST_PROCESSES
-    if job.has_joined_gpus:
+        job.has_joined_devices = len(set(transport.exchange(mine.encode()))) == here.size <= _MOST_PROCESSES
+    if job.has_joined_devices:
         options.store = callbacks_for(PrefixStore("pjrt", job.store()))
         options.process_index, options.process_count = here.rank, here.size

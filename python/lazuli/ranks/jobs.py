@@ -49,8 +49,8 @@ def current() -> ProcessJob | ThreadJob:
     return _thread.job or of_process()
 
 
-def start_process(given: place.Place, shared: Store) -> ProcessJob:
-    """Makes this process a rank of the job that uses this store."""
+def start_process(given: place.Place, shared: Store | None) -> ProcessJob:
+    """Makes this process a rank of the job that uses this store, or else the one at MASTER_ADDR."""
     global _process
     place.adopt(given)
     _process = ProcessJob(given, shared)

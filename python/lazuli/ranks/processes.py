@@ -49,7 +49,7 @@ class ProcessJob:
     def __init__(self, place: Place, shared: Store | None = None) -> None:
         self.place = place
         self.pid = os.getpid()
-        self.has_joined_gpus = False
+        self.has_joined_devices = False
         self._store = shared
         self._lock = threading.RLock()
         self._status = Status()
@@ -129,7 +129,7 @@ class ProcessJob:
 
     def _fastest_transport(self, ranks: Ranks) -> Transport:
         host = self._transport(ranks)
-        return JoinedTransport(self.place.rank, ranks, host) if self.has_joined_gpus else host
+        return JoinedTransport(self.place.rank, ranks, host) if self.has_joined_devices else host
 
     def _transport(self, ranks: Ranks) -> GlooTransport:
         if ranks not in self._transports:

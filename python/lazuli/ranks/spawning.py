@@ -21,10 +21,12 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from lazuli import RankError, runtime
 from lazuli.ranks import jobs, place, processes, store
+from lazuli.tpu.hosts import Hosts
 
 _POLL_SECONDS = 0.05
 # How long a failure that is only a consequence waits for its cause, and a signal for its effect.
 _GRACE_SECONDS = 2.0
+_DEFAULT_MASTER_PORT = "12355"
 
 
 class _Report(NamedTuple):
@@ -45,26 +47,37 @@ def _die_with_parent(folder: Path) -> None:
 
 
 def _run_rank(
-    function: Callable[..., object], args: Sequence[Any], here: place.Place, folder: Path, is_forked: bool
+    function: Callable[..., object],
+    args: Sequence[Any],
+    here: place.Place,
+    master: str,
+    folder: Path,
+    is_forked: bool,
 ) -> None:
     os.setpgid(0, 0)  # So that its own children, such as a loader's workers, can be ended with it.
     threading.Thread(target=_die_with_parent, args=(folder,), name="lazuli-parent", daemon=True).start()
     numbers = {
         "RANK": here.rank,
-        "LOCAL_RANK": here.rank,
+        "LOCAL_RANK": here.local_rank,
         "WORLD_SIZE": here.size,
         "GROUP_RANK": here.host,
-        "LOCAL_WORLD_SIZE": here.size,
+        "LOCAL_WORLD_SIZE": here.local_size,
     }
     os.environ.update({name: str(number) for name, number in numbers.items()})
-    os.environ.update({place.JOB_FOLDER: str(folder), "CPU_NUM_DEVICES": "1"})
-    jobs.start_process(here, store.in_folder(folder))
+    os.environ["CPU_NUM_DEVICES"] = "1"
+    if here.size == here.local_size:
+        os.environ[place.JOB_FOLDER] = str(folder)
+        jobs.start_process(here, store.in_folder(folder))
+    else:
+        os.environ.setdefault("MASTER_ADDR", master)
+        os.environ.setdefault("MASTER_PORT", _DEFAULT_MASTER_PORT)
+        jobs.start_process(here, None)
     if is_forked:
         torch.set_num_threads(1)  # OpenMP would wait for the threads that the parent had.
     place.share_cores()
     try:
         try:
-            function(here.rank, *args)
+            function(here.local_rank, *args)
         except SystemExit as request:
             if request.code:
                 raise
@@ -73,17 +86,23 @@ def _run_rank(
         # Reported before anything else can fail or block, and whole or not at all.
         draft = folder / f"draft-{here.rank}"
         draft.write_bytes(pickle.dumps(_Report(traceback.format_exc(), isinstance(error, RankError))))
-        draft.replace(_report_file(folder, here.rank))
+        draft.replace(_report_file(folder, here.local_rank))
         jobs.end_process(error)
         sys.exit(1)
     jobs.end_process(None)
 
 
 class SpawnContext:
-    """The processes of a job, with the methods of `torch.multiprocessing.ProcessContext`."""
+    """This host's processes of a job, with the methods of `torch.multiprocessing.ProcessContext`."""
 
     def __init__(
-        self, function: Callable[..., object], args: Sequence[Any], count: int, daemon: bool, method: str
+        self,
+        function: Callable[..., object],
+        args: Sequence[Any],
+        count: int,
+        daemon: bool,
+        method: str,
+        hosts: Hosts,
     ) -> None:
         context: Any = torch.multiprocessing.get_context(method)
         if method == "fork" and runtime.is_started():
@@ -94,6 +113,7 @@ class SpawnContext:
         self.processes: list[Any] = []
         self._folder = Path(tempfile.mkdtemp(prefix="lazuli-job-"))
         self._ended: set[int] = set()
+        self._first_rank = hosts.own * count
         self._remove_folder = weakref.finalize(
             self, _remove_when_unused, self._folder, self.processes, os.getpid()
         )
@@ -102,7 +122,8 @@ class SpawnContext:
                 arguments = (
                     function,
                     args,
-                    place.Place(rank, count, rank, count),
+                    place.Place(self._first_rank + rank, len(hosts.names) * count, rank, count, hosts.own),
+                    hosts.names[0],
                     self._folder,
                     method == "fork",
                 )
@@ -150,13 +171,18 @@ class SpawnContext:
             code, file = process.exitcode, _report_file(self._folder, rank)
             if file.exists():
                 report = pickle.loads(file.read_bytes())
-                message = f"rank {rank} failed:\n\n{report.trace}"
+                message = f"rank {self._first_rank + rank} failed:\n\n{report.trace}"
                 failures.append((report.is_consequence, ProcessRaisedException(message, rank, process.pid)))
             elif code:
                 how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
                 name = _signal_name(-code) if code < 0 else None
                 failures.append(
-                    (False, ProcessExitedException(f"rank {rank} {how}", rank, process.pid, code, name))
+                    (
+                        False,
+                        ProcessExitedException(
+                            f"rank {self._first_rank + rank} {how}", rank, process.pid, code, name
+                        ),
+                    )
                 )
             elif code == 0 and rank not in self._ended:
                 self._ended.add(rank)

@@ -1,11 +1,129 @@
-import argparse
+"""`lazuli compile`: runs a script on the CPU, and compiles its steps for a TPU that need not be there."""
 
-HELP = ""
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lazuli.tpu import programs
+
+if TYPE_CHECKING:
+    from lazuli.tpu.compiler import Compiler, Memory
+
+HELP = "say whether a script's steps compile for a TPU, and how much memory they need, without one"
+
+_GRACE_SECONDS = 5
+_MOST_CPU_DEVICES = 127
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--for",
+        dest="topology",
+        required=True,
+        metavar="TOPOLOGY",
+        help="such as v5e:2x2, v6e:1x1 or v4:2x2x1",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=20,
+        metavar="N",
+        help="stop the script after N steps; 0 lets it finish (default: %(default)s)",
+    )
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="script.py ...", help="and its arguments"
+    )
 
 
 def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    raise NotImplementedError
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if options.steps < 0:
+        parser.error("--steps must be at least 0")
+    if not command:
+        parser.error("name the script to run")
+    if not Path(command[0]).is_file():
+        parser.error(f"there is no script {command[0]}")
+
+    from lazuli.tpu.compiler import Compiler  # It imports torch, which `lazuli profile` must not yet have.
+
+    try:
+        with Compiler(options.topology) as compiler, tempfile.TemporaryDirectory(prefix="lazuli-") as name:
+            return _check(compiler, command, Path(name), options.steps)
+    except RuntimeError as error:
+        parser.exit(2, f"lazuli compile: {error}\n")
+    except KeyboardInterrupt:
+        return 130
+
+
+def _check(compiler: "Compiler", command: list[str], folder: Path, steps: int) -> int:
+    devices = os.environ.get("CPU_NUM_DEVICES") or str(min(compiler.device_count, _MOST_CPU_DEVICES))
+    variables = {**programs.variables(folder, steps), "PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": devices}
+    problem = _run_script(command, variables, folder)
+    written = programs.read(folder)
+    found = [program for program in written if not steps or program.step <= steps]
+    if not found:
+        print(f"\nlazuli: {problem or 'The script ran no step on the xla device.'} Nothing was compiled.")
+        return 1
+
+    print(f"\nlazuli: compiling for {compiler.device_count} x {compiler.device_kind}", flush=True)
+    compiled = [memory for program in found if (memory := _compile(compiler, program))]
+    print(f"\n{len(compiled)} of {len(found)} programs compile.")
+    largest, room = max((memory.total for memory in compiled), default=0), compiler.device_bytes
+    fits = not room or largest <= room
+    if compiled:
+        share = f", {largest / room:.1%} of its {_size(room)}" if room else ""
+        print(
+            f"The largest needs {_size(largest)} of each device{share}{'.' if fits else ', so it does not fit.'}"
+        )
+    if problem:
+        print(f"{problem} Its later steps were not compiled.")
+    elif programs.has_enough(folder) or len(found) < len(written):
+        print(f"Steps after step {steps} were not compiled. --steps sets this limit.")
+    return int(bool(problem) or not fits or len(compiled) < len(found))
+
+
+def _run_script(command: list[str], variables: dict[str, str], folder: Path) -> str | None:
+    """What ended it before its time."""
+    script = subprocess.Popen([sys.executable, "--", *command], env={**os.environ, **variables})
+    try:
+        while script.poll() is None and not programs.has_enough(folder):
+            time.sleep(programs.POLL_SECONDS)
+    except KeyboardInterrupt:
+        return "The script was interrupted."
+    finally:
+        script.terminate()
+        try:
+            script.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            script.kill()
+            script.wait()
+    has_failed = script.returncode and not programs.has_enough(folder)
+    return f"The script failed with status {script.returncode}." if has_failed else None
+
+
+def _compile(compiler: "Compiler", program: programs.Program) -> "Memory | None":
+    print(f"step {program.step}: ", end="", flush=True)
+    try:
+        memory = compiler.compile(program.path)
+    except RuntimeError as error:
+        print(f"does not compile\n{textwrap.indent(str(error), '    ')}", flush=True)
+        return None
+    print(
+        f"compiles, and needs {_size(memory.total)}: inputs {_size(memory.inputs)}, new outputs "
+        f"{_size(memory.outputs - memory.shared)}, scratch {_size(memory.scratch)}, code {_size(memory.code)}",
+        flush=True,
+    )
+    return memory
+
+
+def _size(count: int) -> str:
+    for shift, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if count >> shift:
+            return f"{count / 2**shift:.1f} {unit}"
+    return f"{count} B"

@@ -11,6 +11,7 @@ import lazuli.runtime
 from lazuli import _plugins
 from lazuli.ranks import jobs, place
 from lazuli.ranks.spawning import SpawnContext
+from lazuli.tpu import hosts
 from torch_xla import _steps
 from torch_xla._devices import Device
 
@@ -21,6 +22,18 @@ def _run_to_its_end(fn: Callable[..., object], index: int, *args: Any) -> None:
     fn(index, *args)
     lazuli.runtime.wait()
     _steps.wait_for_background_closures()
+
+
+def _hosts_of_job() -> hosts.Hosts:
+    """On a TPU with several hosts each runs the script, and their ranks form one job."""
+    if _plugins.platform() != "TPU":
+        return hosts.Hosts()
+    if lazuli.runtime.is_started():
+        raise RuntimeError(
+            "ranks cannot be started, because this process holds the TPU. "
+            "Use the xla device only inside the spawned function."
+        )
+    return hosts.several() if hosts.are_several() else hosts.Hosts()
 
 
 def spawn(
@@ -49,7 +62,9 @@ def spawn(
         _run_to_its_end(fn, here.local_rank, *args)
         return None
     count = nprocs or _plugins.rank_count()
-    context = SpawnContext(functools.partial(_run_to_its_end, fn), args, count, daemon, start_method)
+    context = SpawnContext(
+        functools.partial(_run_to_its_end, fn), args, count, daemon, start_method, _hosts_of_job()
+    )
     if not join:
         return context
     context.join()

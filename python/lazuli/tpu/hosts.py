@@ -1,0 +1,80 @@
+"""The hosts of a TPU slice, as the environment describes them. Nothing here uses the network."""
+
+import math
+import os
+import re
+from typing import NamedTuple
+
+from lazuli.tpu import chips
+
+Grid = tuple[int, ...]
+
+_NEEDED = {
+    "TPU_WORKER_HOSTNAMES": "the hosts' addresses in the order of their ids, with commas",
+    "TPU_WORKER_ID": "this host's place in that list, from 0",
+    "TPU_HOST_BOUNDS": "the grid of hosts, such as 1,1,2",
+    "TPU_CHIPS_PER_HOST_BOUNDS": "the grid of one host's chips, such as 2,2,1",
+}
+_USUAL_GRIDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (4, 2, 1)}
+
+
+class Hosts(NamedTuple):
+    names: tuple[str, ...] = ("localhost",)
+    own: int = 0
+    grid: Grid = (1, 1, 1)
+
+
+def _grid(variable: str) -> Grid | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    if not re.fullmatch(r"[1-9][0-9]*(,[1-9][0-9]*){2}", text.replace(" ", "")):
+        raise RuntimeError(f"{variable} is {text!r}; it must be three positive numbers, such as 2,2,1")
+    return tuple(map(int, text.split(",")))
+
+
+def chip_grid(count: int, is_alone: bool) -> Grid:
+    """How `count` chips of this host are wired. A host that is not alone must use all of its own."""
+    given = _grid("TPU_CHIPS_PER_HOST_BOUNDS")
+    if given and math.prod(given) == count:
+        return given
+    if not is_alone:
+        raise RuntimeError(f"TPU_CHIPS_PER_HOST_BOUNDS is {given}, but this host uses {count} chips")
+    if count not in _USUAL_GRIDS:
+        raise RuntimeError(f"Set TPU_CHIPS_PER_HOST_BOUNDS to the grid of these {count} chips, such as 2,2,1")
+    return _USUAL_GRIDS[count]
+
+
+def _chips_in_slice() -> int:
+    """Most generations' names count cores, of which a chip has two."""
+    named = re.fullmatch(r"v\d(\w*)-(\d+)", os.environ.get("TPU_ACCELERATOR_TYPE", ""))
+    return int(named[2]) // (1 if named[1] in ("e", "litepod") else 2) if named else 0
+
+
+def are_several() -> bool:
+    """Whether anything says so. TPU_VISIBLE_CHIPS asks for this host alone."""
+    if os.environ.get("TPU_VISIBLE_CHIPS"):
+        return False
+    return (
+        "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+        or (os.environ.get("TPU_WORKER_ID") or "0") != "0"
+        or math.prod(_grid("TPU_HOST_BOUNDS") or ()) > 1
+        or _chips_in_slice() > chips.count()
+    )
+
+
+def several() -> Hosts:
+    """Raises unless the environment describes them all."""
+    if missing := [f"\n  {name}: {what}" for name, what in _NEEDED.items() if not os.environ.get(name)]:
+        raise RuntimeError(
+            f"This job spans several TPU hosts, and Lazuli asks no metadata server about them. On each, set:"
+            f"{''.join(missing)}\nTo use this host alone, list its chips in TPU_VISIBLE_CHIPS."
+        )
+    names = tuple(name.strip() for name in os.environ["TPU_WORKER_HOSTNAMES"].split(","))
+    own, grid = os.environ["TPU_WORKER_ID"], _grid("TPU_HOST_BOUNDS") or ()
+    if not all(names) or math.prod(grid) != len(names):
+        raise RuntimeError(
+            f"TPU_HOST_BOUNDS has {math.prod(grid)} hosts, but TPU_WORKER_HOSTNAMES is {names}"
+        )
+    if not own.isdecimal() or int(own) >= len(names):
+        raise RuntimeError(f"TPU_WORKER_ID is {own!r}; it must be a number from 0 to {len(names) - 1}")
+    return Hosts(names, int(own), grid)

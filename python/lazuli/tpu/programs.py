@@ -1,0 +1,54 @@
+"""The folder in which a script under `lazuli compile` leaves its programs, as a TPU would get them."""
+
+import ctypes
+import os
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from lazuli.tpu import native
+
+# The script's ranks inherit both.
+_FOLDER, _STEPS = "LAZULI_COMPILE_FOLDER", "LAZULI_COMPILE_STEPS"
+_ENOUGH = "enough"
+POLL_SECONDS = 0.01
+
+
+class Program(NamedTuple):
+    step: int  # The first that needed it.
+    path: Path
+
+
+def variables(folder: Path, steps: int) -> dict[str, str]:
+    """For the script's process. 0 steps is no limit."""
+    return {_FOLDER: str(folder), _STEPS: str(steps)}
+
+
+def are_wanted() -> bool:
+    return bool(os.environ.get(_FOLDER))
+
+
+def start_writing(core: ctypes.CDLL) -> None:
+    folder, steps = Path(os.environ[_FOLDER]), int(os.environ.get(_STEPS) or 0)
+
+    def say_when_enough() -> None:
+        while core.lz_runtime_step_count() < steps:
+            time.sleep(POLL_SECONDS)
+        (folder / _ENOUGH).touch()
+
+    native.call(core, "lz_offline_write_programs", os.fsencode(folder))
+    if steps:
+        threading.Thread(target=say_when_enough, name="lazuli-steps", daemon=True).start()
+
+
+def has_enough(folder: Path) -> bool:
+    return (folder / _ENOUGH).exists()
+
+
+def read(folder: Path) -> list[Program]:
+    """In the order of their steps. One that several ranks wrote counts once."""
+    first: dict[str, Program] = {}
+    for program in sorted(Program(int(path.name.partition("-")[0]), path) for path in folder.glob("*.mlir")):
+        first.setdefault(program.path.name.partition("-")[2], program)
+    return list(first.values())

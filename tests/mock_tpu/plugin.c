@@ -1,0 +1,234 @@
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "mock.h"
+
+const PJRT_Api *cpu;
+PJRT_Client *cpu_client;
+
+static PJRT_Device *const *devices;
+static size_t device_count;
+static PJRT_Device *rank_device;  // NULL in a lone process.
+
+const char *variable(const char *name) {
+  const char *text = getenv(name);
+  return text ? text : "";
+}
+
+// ---- Errors. The CPU plugin's pass through. ----
+
+static const uint64_t kMark = 0x4d4f434b54505521;
+
+typedef struct own_error {
+  uint64_t mark;
+  char message[512];
+} own_error;
+
+PJRT_Error *refuse(const char *format, ...) {
+  own_error *error = malloc(sizeof(own_error));
+  error->mark = kMark;
+  va_list values;
+  va_start(values, format);
+  vsnprintf(error->message, sizeof(error->message), format, values);
+  va_end(values);
+  return (PJRT_Error *)error;
+}
+
+static bool is_own(const PJRT_Error *error) { return error && ((const own_error *)error)->mark == kMark; }
+
+static void error_message(PJRT_Error_Message_Args *args) {
+  if (is_own(args->error)) {
+    args->message = ((const own_error *)args->error)->message;
+    args->message_size = strlen(args->message);
+  } else {
+    cpu->PJRT_Error_Message(args);
+  }
+}
+
+static PJRT_Error *error_code(PJRT_Error_GetCode_Args *args) {
+  args->code = PJRT_Error_Code_UNIMPLEMENTED;
+  return is_own(args->error) ? NULL : cpu->PJRT_Error_GetCode(args);
+}
+
+static void error_destroy(PJRT_Error_Destroy_Args *args) {
+  is_own(args->error) ? free(args->error) : cpu->PJRT_Error_Destroy(args);
+}
+
+// ---- Starting ----
+
+// As lines of "name=value".
+static void note_start(const PJRT_NamedValue *options, size_t count) {
+  char path[kPathBytes], network[64] = {0};
+  snprintf(path, sizeof(path), "%s/start-%d", variable("MOCK_TPU_FOLDER"), getpid());
+  FILE *file = fopen(path, "we");
+  if (!file) return;
+  if (readlink("/proc/self/ns/net", network, sizeof(network) - 1) > 0) fprintf(file, "network=%s\n", network);
+  for (const PJRT_NamedValue *option = options; option < options + count; option++) {
+    fprintf(file, "option %.*s=", (int)option->name_size, option->name);
+    if (option->type == PJRT_NamedValue_kString)
+      fprintf(file, "%.*s", (int)option->value_size, option->string_value);
+    if (option->type == PJRT_NamedValue_kInt64) fprintf(file, "%lld", (long long)option->int64_value);
+    fprintf(file, "\n");
+  }
+  for (char **entry = environ; *entry; entry++) {
+    if (strstr(*entry, "TPU_") || strncmp(*entry, "RANK=", strlen("RANK=")) == 0)
+      fprintf(file, "%s\n", *entry);
+  }
+  fclose(file);
+}
+
+// Of "2,2,1" or "2x2".
+static int64_t product_of(const char *text) {
+  int64_t product = 1;
+  for (char *next = (char *)text; *next; next += *next != 0) product *= strtol(next, &next, 10);
+  return product;
+}
+
+static PJRT_Error *start_cpu(int64_t count) {
+  if (count < 1 || count > kMostDevices)
+    return refuse("the mock TPU cannot have %lld chips", (long long)count);
+  PJRT_NamedValue option = {.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                            .name = "cpu_device_count",
+                            .name_size = strlen("cpu_device_count"),
+                            .type = PJRT_NamedValue_kInt64,
+                            .int64_value = count};
+  PJRT_Client_Create_Args create = ARGS(PJRT_Client_Create, .create_options = &option, .num_options = 1);
+  TRY(cpu->PJRT_Client_Create(&create));
+  cpu_client = create.client;
+  PJRT_Client_Devices_Args all = ARGS(PJRT_Client_Devices, .client = cpu_client);
+  TRY(cpu->PJRT_Client_Devices(&all));
+  devices = all.devices;
+  device_count = all.num_devices;
+  return NULL;
+}
+
+static PJRT_Error *create_client(PJRT_Client_Create_Args *args) {
+  note_start(args->create_options, args->num_options);
+  bool is_rank = *variable("TPU_PROCESS_PORT");
+  TRY(start_cpu(product_of(variable(is_rank ? "TPU_PROCESS_BOUNDS" : "MOCK_TPU_CHIPS"))));
+  // As on a TPU, a device's id is not its task's.
+  if (is_rank) rank_device = devices[(strtoul(variable("CLOUD_TPU_TASK_ID"), NULL, 10) + 1) % device_count];
+  args->client = cpu_client;
+  return NULL;
+}
+
+static PJRT_Error *platform_name(PJRT_Client_PlatformName_Args *args) {
+  args->platform_name = "tpu";
+  args->platform_name_size = strlen("tpu");
+  return NULL;
+}
+
+static PJRT_Error *own_devices(PJRT_Client_AddressableDevices_Args *args) {
+  args->addressable_devices = rank_device ? &rank_device : devices;
+  args->num_addressable_devices = rank_device ? 1 : device_count;
+  return NULL;
+}
+
+static PJRT_Error *device_kind(PJRT_DeviceDescription_Kind_Args *args) {
+  args->device_kind = "TPU v5 lite";
+  args->device_kind_size = strlen(args->device_kind);
+  return NULL;
+}
+
+static PJRT_DeviceDescription *description_of(PJRT_Device *device) {
+  PJRT_Device_GetDescription_Args args = ARGS(PJRT_Device_GetDescription, .device = device);
+  return cpu->PJRT_Device_GetDescription(&args) ? NULL : args.device_description;
+}
+
+int id_of(PJRT_Device *device) {
+  PJRT_DeviceDescription_Id_Args args =
+      ARGS(PJRT_DeviceDescription_Id, .device_description = description_of(device));
+  return cpu->PJRT_DeviceDescription_Id(&args) ? -1 : args.id;
+}
+
+// ---- Compiling and running ----
+
+static PJRT_Error *compile(PJRT_Client_Compile_Args *args) {
+  TRY(check_program(args->program));
+  // One more override, without which the CPU's maximum would drop NaN.
+  static const char kKeepNan[] = "\x3a\x21\x0a\x1bxla_cpu_enable_fast_min_max\x12\x02\x10";  // And its NUL.
+  size_t size = args->compile_options_size;
+  char *options = memcpy(malloc(size + sizeof(kKeepNan)), args->compile_options, size);
+  memcpy(options + size, kKeepNan, sizeof(kKeepNan));
+  PJRT_Client_Compile_Args changed = *args;
+  changed.struct_size = sizeof(changed);
+  changed.compile_options = options;
+  changed.compile_options_size = size + sizeof(kKeepNan);
+  PJRT_Error *error = cpu->PJRT_Client_Compile(&changed);
+  free(options);
+  args->executable = changed.executable;
+  return error;
+}
+
+static PJRT_Error *execute(PJRT_LoadedExecutable_Execute_Args *args) {
+  if (rank_device && !args->execute_device) return run_with_other_processes(args, rank_device);
+  return cpu->PJRT_LoadedExecutable_Execute(args);
+}
+
+// ---- Compiling with no device ----
+
+static PJRT_Error *create_topology(PJRT_TopologyDescription_Create_Args *args) {
+  note_start(args->create_options, args->num_options);
+  char name[64];
+  snprintf(name, sizeof(name), "%.*s", (int)args->topology_name_size, args->topology_name);
+  if (strncmp(name, "v5e:", strlen("v5e:")) != 0) return refuse("the mock TPU is a v5e");
+  TRY(start_cpu(product_of(name + strlen("v5e:"))));
+  args->topology = (PJRT_TopologyDescription *)cpu_client;
+  return NULL;
+}
+
+static PJRT_Error *topology_platform(PJRT_TopologyDescription_PlatformName_Args *args) {
+  args->platform_name = "tpu";
+  args->platform_name_size = strlen("tpu");
+  return NULL;
+}
+
+static PJRT_Error *topology_devices(PJRT_TopologyDescription_GetDeviceDescriptions_Args *args) {
+  static PJRT_DeviceDescription *descriptions[kMostDevices];
+  for (size_t i = 0; i < device_count; i++) descriptions[i] = description_of(devices[i]);
+  args->descriptions = descriptions;
+  args->num_descriptions = device_count;
+  return NULL;
+}
+
+static PJRT_Error *compile_for_topology(PJRT_Compile_Args *args) {
+  PJRT_Client_Compile_Args loading =
+      ARGS(PJRT_Client_Compile, .client = cpu_client, .program = args->program,
+           .compile_options = args->compile_options, .compile_options_size = args->compile_options_size);
+  TRY(compile(&loading));
+  PJRT_LoadedExecutable_GetExecutable_Args get =
+      ARGS(PJRT_LoadedExecutable_GetExecutable, .loaded_executable = loading.executable);
+  TRY(cpu->PJRT_LoadedExecutable_GetExecutable(&get));
+  args->executable = get.executable;
+  return cpu->PJRT_LoadedExecutable_Destroy(
+      &ARGS(PJRT_LoadedExecutable_Destroy, .executable = loading.executable));
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming): PJRT's name.
+__attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {
+  static PJRT_Api api;
+  void *library = dlopen(variable("MOCK_TPU_CPU_PLUGIN"), RTLD_NOW | RTLD_LOCAL);
+  if (!library) return NULL;
+  cpu = ((const PJRT_Api *(*)(void))dlsym(library, "GetPjrtApi"))();
+  api = *cpu;
+  api.extension_start = NULL;
+  api.PJRT_Error_Message = error_message;
+  api.PJRT_Error_GetCode = error_code;
+  api.PJRT_Error_Destroy = error_destroy;
+  api.PJRT_Client_Create = create_client;
+  api.PJRT_Client_PlatformName = platform_name;
+  api.PJRT_Client_AddressableDevices = own_devices;
+  api.PJRT_DeviceDescription_Kind = device_kind;
+  api.PJRT_Client_Compile = compile;
+  api.PJRT_LoadedExecutable_Execute = execute;
+  api.PJRT_TopologyDescription_Create = create_topology;
+  api.PJRT_TopologyDescription_PlatformName = topology_platform;
+  api.PJRT_TopologyDescription_GetDeviceDescriptions = topology_devices;
+  api.PJRT_Compile = compile_for_topology;
+  return &api;
+}

@@ -1,0 +1,68 @@
+// What a TPU is known or reported to refuse, and what Lazuli avoids because that is unknown.
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "mock.h"
+
+static const struct {
+  const char *op, *types[3];
+} kRefused[] = {
+    {"stablehlo.dot_general", {"i64>"}},
+    {"stablehlo.convolution", {"i64>"}},
+    {"stablehlo.power", {"i64>"}},
+    {"stablehlo.sort", {"i64>", "f64>"}},
+    {"stablehlo.bitcast_convert", {"i64>", "f64>"}},
+    {"stablehlo.rng_bit_generator", {"ui64>)\n"}},
+    {"stablehlo.reduce_window", {"i64>", "f64>", "complex"}},
+    {"stablehlo.all_reduce", {"i64>", "f64>", "complex"}},
+    {"stablehlo.reduce_scatter", {"i64>", "f64>", "complex"}},
+    {"stablehlo.all_gather", {"i64>", "f64>", "complex"}},
+    {"stablehlo.all_to_all", {"i64>", "f64>", "complex"}},
+    {"stablehlo.collective_permute", {"i64>", "f64>", "complex"}},
+    {"stablehlo.fft", {"f64>"}},
+    {"chlo.next_after", {"f64>"}},
+};
+
+// The types of an op end its line, unless a region starts there: then its arguments have them.
+static char *types_of(const char *op) {
+  const char *end = strchr(op, '\n'), *start = strstr(op, " : (");
+  if (end[-1] == '{') {
+    start = end + 1;
+    end = strchr(start, '\n');
+  }
+  return strndup(start, (size_t)(end + 1 - start));
+}
+
+static PJRT_Error *check_text(const char *text) {
+  const char *fatal = variable("MOCK_TPU_ABORT_AT");
+  if (*fatal && strstr(text, fatal)) {
+    fprintf(stderr, "Check failed: no %s\n", fatal);
+    abort();
+  }
+  for (const char *at = text; (at = strstr(at, "call_target_name = ")); at++) {
+    if (strncmp(strchr(at, '"'), "\"Sharding\"", strlen("\"Sharding\"")) != 0)
+      return refuse("the mock TPU has no such custom call: %.60s", at);
+  }
+  for (size_t i = 0; i < sizeof(kRefused) / sizeof(kRefused[0]); i++) {
+    for (const char *at = text; (at = strstr(at, kRefused[i].op)); at++) {
+      char *types = types_of(at);
+      bool is_refused = false;
+      for (int j = 0; j < 3 && kRefused[i].types[j]; j++)
+        is_refused |= strstr(types, kRefused[i].types[j]) != NULL;
+      PJRT_Error *error =
+          is_refused ? refuse("the mock TPU has no 64-bit %s%s", kRefused[i].op, types) : NULL;
+      free(types);
+      if (error) return error;
+    }
+  }
+  return NULL;
+}
+
+PJRT_Error *check_program(const PJRT_Program *program) {
+  char *text = strndup(program->code, program->code_size);
+  PJRT_Error *error = check_text(text);
+  free(text);
+  return error;
+}
