@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import torch_xla.runtime as xr
-from lazuli import _plugins
 
 # Here and in child processes, so that counts of compiles hold and the user's cache is left alone.
 os.environ["LAZULI_DISK_CACHE_MIB"] = "0"
 
 # Most tests are about the CPU device. `make test-device` asks for another.
-if not os.environ.get("PJRT_DEVICE") and _plugins.platform() != "CPU":
+if not os.environ.get("PJRT_DEVICE"):
     os.environ["PJRT_DEVICE"] = "CPU"
 
 pytest.register_assert_rewrite("harness")

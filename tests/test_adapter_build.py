@@ -94,7 +94,7 @@ def touch(file):
     [
         ("", "xla-cpu-pjrt", "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"),
         ("cuda", r'"lazuli-xla\[cuda]"', "jax_plugins/xla_cuda13/xla_cuda_plugin.so"),
-        ("TPU", "libtpu", "libtpu/libtpu.so"),
+        ("TPU", r'"lazuli-xla\[tpu]"', "libtpu/libtpu.so"),
     ],
 )
 def test_each_device_has_its_own_plugin(site, monkeypatch, device, package, library):

@@ -32,7 +32,7 @@ _PLATFORMS = {
         ),
         '"lazuli-xla[cuda]"',
     ),
-    "TPU": _Platform(("libtpu/libtpu.so",), "libtpu"),
+    "TPU": _Platform(("libtpu/libtpu.so",), '"lazuli-xla[tpu]"'),
 }
 
 

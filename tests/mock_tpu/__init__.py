@@ -55,6 +55,18 @@ def host_variables(folder, chips):
     return compiler_variables(folder) | variables
 
 
+def gpu_variables(folder):
+    """Under these, the plugin gets the programs of a GPU."""
+    chosen = {"PJRT_DEVICE": "", "PJRT_LIBRARY_PATH": str(plugin()), "MOCK_TPU_IS_GPU": "1"}
+    return compiler_variables(folder) | chosen | {"MOCK_TPU_CHIPS": "1"}
+
+
+def refusals(folder):
+    """Of every compile that failed."""
+    file = folder / "refusals"
+    return file.read_text().splitlines() if file.exists() else []
+
+
 def starts(folder):
     """For each process that started the plugin, its options and variables."""
     return [

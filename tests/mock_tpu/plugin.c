@@ -20,6 +20,8 @@ const char *variable(const char *name) {
   return text ? text : "";
 }
 
+bool is_gpu(void) { return *variable("MOCK_TPU_IS_GPU"); }
+
 // ---- Errors. The CPU plugin's pass through. ----
 
 static const uint64_t kMark = 0x4d4f434b54505521;
@@ -118,8 +120,8 @@ static PJRT_Error *create_client(PJRT_Client_Create_Args *args) {
 }
 
 static PJRT_Error *platform_name(PJRT_Client_PlatformName_Args *args) {
-  args->platform_name = "tpu";
-  args->platform_name_size = strlen("tpu");
+  args->platform_name = is_gpu() ? "cuda" : "tpu";
+  args->platform_name_size = strlen(args->platform_name);
   return NULL;
 }
 
@@ -148,18 +150,26 @@ int id_of(PJRT_Device *device) {
 
 // ---- Compiling and running ----
 
+// Lazuli answers a GPU's refusal with another form of the program, so only this file shows it.
+static void note_refusal(const PJRT_Error *error) {
+  char path[kPathBytes];
+  snprintf(path, sizeof(path), "%s/refusals", variable("MOCK_TPU_FOLDER"));
+  FILE *file = fopen(path, "ae");
+  if (!file) return;
+  PJRT_Error_Message_Args text = ARGS(PJRT_Error_Message, .error = error);
+  error_message(&text);
+  fprintf(file, "%.*s\n", (int)text.message_size, text.message);
+  fclose(file);
+}
+
 static PJRT_Error *compile(PJRT_Client_Compile_Args *args) {
-  TRY(check_program(args->program));
-  // One more override, without which the CPU's maximum would drop NaN.
-  static const char kKeepNan[] = "\x3a\x21\x0a\x1bxla_cpu_enable_fast_min_max\x12\x02\x10";  // And its NUL.
-  size_t size = args->compile_options_size;
-  char *options = memcpy(malloc(size + sizeof(kKeepNan)), args->compile_options, size);
-  memcpy(options + size, kKeepNan, sizeof(kKeepNan));
-  PJRT_Client_Compile_Args changed = *args;
-  changed.struct_size = sizeof(changed);
+  PJRT_Client_Compile_Args changed = ARGS(PJRT_Client_Compile, .client = cpu_client, .program = args->program);
+  char *options =
+      options_for_cpu(args->compile_options, args->compile_options_size, &changed.compile_options_size);
   changed.compile_options = options;
-  changed.compile_options_size = size + sizeof(kKeepNan);
-  PJRT_Error *error = cpu->PJRT_Client_Compile(&changed);
+  PJRT_Error *error = check_program(args->program);
+  if (!error) error = cpu->PJRT_Client_Compile(&changed);
+  if (error) note_refusal(error);
   free(options);
   args->executable = changed.executable;
   return error;

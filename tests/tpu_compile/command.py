@@ -19,6 +19,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import harness
 import mock_tpu
 import torch
 from opinfo import workers
@@ -66,17 +67,26 @@ def _select(parser, options):
     return {name: tasks[name] for name in names}
 
 
+def _lowered(events, fallbacks):
+    """The operators that were called for the device, and that the host did not compute."""
+
+    def is_on_host(event):
+        return bool(event) and (event.name in {*fallbacks, operators.ON_THE_CPU} or is_on_host(event.cpu_parent))
+
+    return {event.name.removeprefix("aten::") for event in events if not is_on_host(event)}
+
+
 def _run(task, folder):
     folder.mkdir()
     native.call(_native.core(), "lz_offline_write_programs", os.fsencode(folder))
     xr.clear_computation_cache()
     torch.manual_seed(0)
     try:
-        with profiler_legacy.profile() as calls:
+        with profiler_legacy.profile() as calls, harness.record_fallbacks() as fallbacks:
             task()
     except Exception as error:
         return Run(set(), repr(error))
-    return Run({event.name.removeprefix("aten::") for event in calls.function_events}, used_spmd=xr.is_spmd())
+    return Run(_lowered(calls.function_events, fallbacks), used_spmd=xr.is_spmd())
 
 
 def _compile(compiler, found):
@@ -133,7 +143,7 @@ def main():
         if options.mock:
             os.environ.update(mock_tpu.compiler_variables(scratch))
         try:
-            compiler = Compiler(options.topology, must_isolate=True)
+            compiler = Compiler(options.topology)
         except RuntimeError as error:
             parser.exit(2, f"{error}\n")
         with compiler:

@@ -10,18 +10,29 @@ from opinfo import cases
 import torch_xla
 
 DTYPES = ("float32", "bfloat16", "int64")
+ON_THE_CPU = "making samples"
+
+
+@contextlib.contextmanager
+def _only_compiling_matters():
+    """tests/opinfo judges the results, and the other errors."""
+    try:
+        yield
+    except Exception as error:
+        if "did not compile" in str(error):
+            raise
 
 
 def _run_entry(op, dtype, samples):
-    """tests/opinfo judges the results, and the errors."""
     has_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
-    kept = []
-    for case in cases.cases_of(op, dtype, ["plain"], samples):
+    with torch.profiler.record_function(ON_THE_CPU):
+        chosen, kept = list(cases.cases_of(op, dtype, ["plain"], samples)), []
+    for case in chosen:
         for grad in dict.fromkeys([has_grad, False]):
-            with contextlib.suppress(Exception):
+            with _only_compiling_matters():
                 kept.append(dataclasses.replace(case, grad=grad).run("xla"))
                 break
-    with contextlib.suppress(IndexError):  # Of a check at run time.
+    with _only_compiling_matters():
         torch_xla.sync(wait=True)
 
 

@@ -15,8 +15,6 @@ from lazuli import device_collectives
 from lazuli.device_collectives import Collective, Kind
 from lazuli.ranks.transport import REDUCTIONS
 
-SHARDED = "sharded step"
-
 
 def _repeat(step, count=2):
     for _ in range(count):
@@ -92,4 +90,4 @@ def across_devices(dtypes):
         for kind in Kind
         for dtype in dtypes
     }
-    return {**collectives, SHARDED: _sharded}
+    return {**collectives, "sharded step": _sharded}

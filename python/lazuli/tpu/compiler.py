@@ -41,9 +41,9 @@ class Memory(NamedTuple):
 
 
 class Compiler:
-    """A context manager. With `must_isolate`, it refuses to load libtpu where that could reach a network."""
+    """A context manager. libtpu is closed, and asks a metadata server by default, so its process has no network."""
 
-    def __init__(self, topology: str, must_isolate: bool = False) -> None:
+    def __init__(self, topology: str) -> None:
         named = re.fullmatch(r"(?:v|tpu)([0-9]+)\w*:[1-9][0-9]*(x[1-9][0-9]*)+", topology, re.IGNORECASE)
         if not named:
             raise CompilerError(
@@ -51,7 +51,7 @@ class Compiler:
             )
         core, plugin = _native.folder() / "liblazuli.so", _plugins.find_plugin("TPU")
         self._command = [sys.executable, "-P", "-m", "lazuli.tpu.compiler_process", str(core), str(plugin)]
-        self._command += [topology, "required" if must_isolate else "wanted"]
+        self._command += [topology]
         self._environment = {
             **os.environ,
             **variables.for_compiler(int(named[1])),

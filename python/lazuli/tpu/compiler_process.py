@@ -35,7 +35,7 @@ def _leave_network() -> bool:
     return True
 
 
-def _serve(library: str, plugin: str, name: str, isolation: str) -> None:
+def _serve(library: str, plugin: str, name: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libtpu may print.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -43,8 +43,11 @@ def _serve(library: str, plugin: str, name: str, isolation: str) -> None:
     def answer(**fields: object) -> None:
         print(json.dumps(fields), file=answers)
 
-    if not _leave_network() and isolation == "required":
-        answer(error="this system does not let libtpu's process have a network namespace of its own")
+    if not _leave_network():
+        answer(
+            error="libtpu is loaded only in a network namespace of its own, which this system refuses. "
+            "Run where `unshare --user --net true` succeeds; in Docker, add --cap-add SYS_ADMIN."
+        )
         return
     core, topology, compiler = ctypes.CDLL(library), native.Topology(), ctypes.c_void_p()
     try:
