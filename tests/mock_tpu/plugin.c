@@ -206,7 +206,9 @@ static PJRT_Error *topology_devices(PJRT_TopologyDescription_GetDeviceDescriptio
   return NULL;
 }
 
+// The result lasts until the next call, since the CPU plugin's executable only points into a loaded one.
 static PJRT_Error *compile_for_topology(PJRT_Compile_Args *args) {
+  static PJRT_LoadedExecutable *latest;
   PJRT_Client_Compile_Args loading =
       ARGS(PJRT_Client_Compile, .client = cpu_client, .program = args->program,
            .compile_options = args->compile_options, .compile_options_size = args->compile_options_size);
@@ -215,8 +217,9 @@ static PJRT_Error *compile_for_topology(PJRT_Compile_Args *args) {
       ARGS(PJRT_LoadedExecutable_GetExecutable, .loaded_executable = loading.executable);
   TRY(cpu->PJRT_LoadedExecutable_GetExecutable(&get));
   args->executable = get.executable;
-  return cpu->PJRT_LoadedExecutable_Destroy(
-      &ARGS(PJRT_LoadedExecutable_Destroy, .executable = loading.executable));
+  PJRT_LoadedExecutable_Destroy_Args destroy = ARGS(PJRT_LoadedExecutable_Destroy, .executable = latest);
+  latest = loading.executable;
+  return cpu->PJRT_LoadedExecutable_Destroy(&destroy);
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming): PJRT's name.
