@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import lazuli.tpu.chips
 from lazuli import _plugins
 
 CPU_PLUGIN = _plugins._installed(_plugins._PLATFORMS["CPU"])
@@ -53,6 +54,16 @@ def host_variables(folder, chips):
     paths = [str(folder), str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PJRT_DEVICE": "TPU", "MOCK_TPU_CHIPS": str(chips), "PYTHONPATH": os.pathsep.join(paths)}
     return compiler_variables(folder) | variables
+
+
+def own_folder():
+    """Of a process that runs under the mock."""
+    return Path(os.environ["MOCK_TPU_FOLDER"])
+
+
+def use_chips():
+    """For a process that got `host_variables` only after Python had started."""
+    lazuli.tpu.chips._PCI_DEVICES = own_folder() / "pci"
 
 
 def gpu_variables(folder):

@@ -70,7 +70,16 @@ static PJRT_Error *gather_inputs(PJRT_Buffer *mine, int own, PJRT_Device *const 
   return error;
 }
 
+// Shows that collectives did not go through the host.
+static void note_joining(int own) {
+  char path[kPathBytes];
+  snprintf(path, sizeof(path), "%s/joined-%d", variable("MOCK_TPU_FOLDER"), own);
+  FILE *file = fopen(path, "we");
+  if (file) fclose(file);
+}
+
 PJRT_Error *run_with_other_processes(PJRT_LoadedExecutable_Execute_Args *args, PJRT_Device *own) {
+  note_joining(id_of(own));
   PJRT_LoadedExecutable_AddressableDevices_Args team =
       ARGS(PJRT_LoadedExecutable_AddressableDevices, .executable = args->executable);
   TRY(cpu->PJRT_LoadedExecutable_AddressableDevices(&team));
