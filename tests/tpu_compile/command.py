@@ -29,7 +29,7 @@ import torch_xla.runtime as xr
 from lazuli import _binding, _native
 from lazuli.tpu import native, programs
 from lazuli.tpu.compiler import Compiler, CompilerError
-from tpu_compile import operators, steps
+from tpu_compile import more_operators, operators, steps
 
 SECONDS_FOR_A_TASK = 1800
 
@@ -56,7 +56,7 @@ def _parser():
 
 
 def _select(parser, options):
-    tasks = {**operators.tasks(options.samples), **steps.across_devices(operators.DTYPES)}
+    tasks = more_operators.tasks() | operators.tasks(options.samples) | steps.across_devices(operators.DTYPES)
     if options.part is None:
         tasks |= steps.models()
     if unmatched := [pattern for pattern in options.patterns if not fnmatch.filter(tasks, pattern)]:

@@ -1,4 +1,4 @@
-"""Calls of every operator: PyTorch's OpInfo entries, and more for the rows that those do not reach."""
+"""Calls of every operator that has an entry in PyTorch's OpInfo database."""
 
 import contextlib
 import dataclasses
