@@ -1,5 +1,4 @@
-// The part of lazuli.h that concerns TPUs: starting and joining them, and compiling for one that is not
-// there.
+// TPUs: starting and joining them, and compiling for one that is not there.
 #ifndef LAZULI_OFFLINE_H_
 #define LAZULI_OFFLINE_H_
 

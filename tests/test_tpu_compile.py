@@ -40,7 +40,8 @@ for step in itertools.count(1):
 def mock(tmp_path, monkeypatch):
     for name, value in mock_tpu.compiler_variables(tmp_path).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delenv("PJRT_LIBRARY_PATH", raising=False)
+    for name in "PJRT_LIBRARY_PATH", "TPU_SKIP_MDS_QUERY", "CPU_NUM_DEVICES":
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -77,9 +78,29 @@ def test_an_abort_a_failing_script_and_too_little_memory_are_each_reported(comma
     monkeypatch.setitem(compiler._GIB_OF_KIND, "TPU v5 lite", 2**-11)
     status, said = command("--for", "v5e:1x1", "train.py", "3")
     assert status == 1
-    assert "step 2: does not compile\n    the compiler died (Aborted)\n    Check failed: no stablehlo.tanh" in said
+    assert (
+        "step 2: does not compile\n    the compiler died (Aborted)\n    Check failed: no stablehlo.tanh"
+        in said
+    )
     assert "1 of 2 programs compile." in said and "so it does not fit." in said
     assert "The script failed with status 3." in said
+
+
+SPAWNING = """
+import torch, torch_xla, torch_xla.core.xla_model as xm
+
+def main(index):
+    while True:
+        xm.all_reduce("sum", torch.ones(4).to("xla") * 2).cpu()
+
+torch_xla.launch(main, start_method="fork")
+"""
+
+
+@pytest.mark.jobs
+def test_a_script_gets_a_rank_for_each_chip_and_their_programs_count_once(command):
+    status, said = command("--for", "v5e:1x2", "--steps", "3", "train.py", script=SPAWNING)
+    assert status == 0 and "1 of 1 programs compile." in said, said
 
 
 @pytest.mark.parametrize(
@@ -106,8 +127,12 @@ def test_without_libtpu_it_says_what_to_install(command, monkeypatch):
 
 
 def test_the_plugin_is_not_loaded_where_the_network_cannot_be_left(mock, tmp_path):
-    refused = f"import {compiler_process.__name__} as p, sys; p._leave_network = bool; p._serve(*sys.argv[1:])"
-    run = jobs.run_script("-c", refused, lazuli._native.folder() / "liblazuli.so", mock_tpu.plugin(), "v5e:1x1")
+    refused = (
+        f"import {compiler_process.__name__} as p, sys; p._leave_network = bool; p._serve(*sys.argv[1:])"
+    )
+    run = jobs.run_script(
+        "-c", refused, lazuli._native.folder() / "liblazuli.so", mock_tpu.plugin(), "v5e:1x1"
+    )
     assert "only in a network namespace" in run.stdout and mock_tpu.starts(tmp_path) == []
 
 
@@ -135,7 +160,10 @@ def test_the_compiler_goes_on_after_a_refusal_and_an_abort(mock, tmp_path, monke
     [
         ["--mock"],
         pytest.param(
-            [], marks=pytest.mark.skipif(not _plugins._installed(_plugins._PLATFORMS["TPU"]), reason="needs libtpu")
+            [],
+            marks=pytest.mark.skipif(
+                not _plugins._installed(_plugins._PLATFORMS["TPU"]), reason="needs libtpu"
+            ),
         ),
     ],
     ids=["mock", "libtpu"],

@@ -91,7 +91,10 @@ def test_visible_chips_take_a_host_out_of_its_slice(host):
     second = variables.for_rank(1, 2, 2)
     assert (second["TPU_VISIBLE_CHIPS"], second["TPU_PROCESS_BOUNDS"]) == ("3", "1,2,1")
     assert second["TPU_PROCESS_ADDRESSES"] == "localhost:8476,localhost:8477"
-    assert variables.for_lone_process() == {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    assert variables.for_lone_process() == {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+    }
 
 
 def test_the_halves_of_a_v7_are_a_fourth_dimension(host):
@@ -202,8 +205,16 @@ def test_any_plugin_loads_by_its_path(tmp_path):
     ("count", "given", "message"),
     [
         (0, {}, "A TPU was asked for, but"),
-        (1, {"TPU_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)}, "asked for is 'tpu', but the plugin is for 'cpu'"),
-        (0, {"PJRT_DEVICE": "NEURON", "PJRT_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)}, "asked for is 'neuron'"),
+        (
+            1,
+            {"TPU_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)},
+            "asked for is 'tpu', but the plugin is for 'cpu'",
+        ),
+        (
+            0,
+            {"PJRT_DEVICE": "NEURON", "PJRT_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)},
+            "asked for is 'neuron'",
+        ),
     ],
 )
 def test_an_absent_device_is_an_error(tmp_path, count, given, message):
@@ -222,9 +233,7 @@ COLLECTIVES = jobs.FOLDER / "ranks/collectives.py"
 TRAINS = "it_trains_as_one_cpu"
 
 
-@pytest.mark.parametrize(
-    ("count", "checks"), [(2, TRAINS), pytest.param(4, "", marks=pytest.mark.jobs)]
-)
+@pytest.mark.parametrize(("count", "checks"), [(2, TRAINS), pytest.param(4, "", marks=pytest.mark.jobs)])
 def test_each_chip_gets_a_rank_and_xla_joins_them(tmp_path, count, checks):
     run = jobs.run_script(COLLECTIVES, "fork", CHECKS=checks, **mock_tpu.host_variables(tmp_path, count))
     assert run.returncode == 0, run.stderr[-6000:]
@@ -238,7 +247,9 @@ def test_each_chip_gets_a_rank_and_xla_joins_them(tmp_path, count, checks):
 def test_the_ranks_of_two_hosts_form_one_job(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = mock_tpu.host_variables(tmp_path, 2) | TWO_HOSTS | {"MASTER_PORT": port, "LAZULI_RANK_TIMEOUT": 200}
+    shared = (
+        mock_tpu.host_variables(tmp_path, 2) | TWO_HOSTS | {"MASTER_PORT": port, "LAZULI_RANK_TIMEOUT": 200}
+    )
     shared |= {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,2,1"}
     launched = [
         subprocess.Popen(
@@ -252,5 +263,7 @@ def test_the_ranks_of_two_hosts_form_one_job(tmp_path):
     outputs = [sorted(host.communicate()[0].splitlines()) for host in launched]
     assert [host.returncode for host in launched] == [0, 0]
     assert outputs == [[f"rank {rank} passed {TRAINS}" for rank in own] for own in ((0, 1), (2, 3))]
-    given = sorted((start["CLOUD_TPU_TASK_ID"], start["TPU_VISIBLE_CHIPS"]) for start in mock_tpu.starts(tmp_path))
+    given = sorted(
+        (start["CLOUD_TPU_TASK_ID"], start["TPU_VISIBLE_CHIPS"]) for start in mock_tpu.starts(tmp_path)
+    )
     assert given == [("0", "0"), ("1", "1"), ("2", "0"), ("3", "1")]

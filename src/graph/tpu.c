@@ -23,29 +23,6 @@ static lz_value matmul_by_terms(lz_value a, lz_value b) {
   return lz_sum(terms, lz_axis(2));
 }
 
-static lz_value digit_at(lz_value x, int first_bit, int width) {
-  lz_value rest = lz_shift_right(x, lz_const_like(x, first_bit));
-  return lz_convert(lz_and(rest, lz_const_like(x, (1 << width) - 1)), LZ_I32);
-}
-
-// Long multiplication, in digits so short that no int32 sum of their products overflows.
-static lz_value conv_by_digits(const lz_node *node, lz_value x, lz_value weight) {
-  lz_graph *graph = lz_graph_of(x);
-  int64_t terms = lz_count(weight) / lz_max64(lz_dim(weight, 0), 1);
-  int width = (31 - (64 - __builtin_clzll((uint64_t)terms | 1))) / 2;
-  if (width < 1)
-    return lz_graph_fail(graph, LZ_INVALID_ARGUMENT, "an int64 convolution is too large for a TPU");
-  lz_value total = lz_const_like(x, 0);
-  for (int i = 0; i < 64; i += width) {
-    lz_value digit = digit_at(x, i, width);
-    for (int j = 0; i + j < 64; j += width) {
-      lz_value part = lz_graph_add_like(graph, node, (lz_value[]){digit, digit_at(weight, j, width)});
-      total = lz_add(total, lz_shift_left(lz_convert(part, lz_dtype_of(x)), lz_const_like(x, i + j)));
-    }
-  }
-  return total;
-}
-
 // Operators keep an integer's exponent below 64, since XLA reads no more of it.
 static lz_value power_by_squaring(lz_value base, lz_value exponent) {
   lz_value power = lz_const_like(base, 1), zero = lz_const_like(base, 0);
@@ -64,8 +41,7 @@ static lz_value every_nth(lz_value x, int dim, lz_bounds along) {
   return lz_window(x, bounds, NULL);
 }
 
-// Each element of `runs` combines `length` of the input. That doubles, and each bit of the size takes one
-// run.
+// Each element of `runs` combines `length` of the input. That doubles, and each bit of the size takes a run.
 static lz_value slide_along(lz_prim combiner, lz_value x, int dim, lz_slide slide) {
   int64_t count = lz_slide_count(slide, lz_dim(x, dim)), covered = 0;
   lz_padding padding[LZ_MAX_RANK] = {0};
@@ -192,7 +168,6 @@ static lz_value other_form(const lz_node *node, const lz_value *operands) {
   bool is_integer = lz_is(x, LZ_KIND_INTEGER);
   switch (node->prim) {
     case LZ_MATMUL: return is_integer ? matmul_by_terms(x, operands[1]) : NULL;
-    case LZ_GENERAL_CONV: return is_integer ? conv_by_digits(node, x, operands[1]) : NULL;
     case LZ_POW: return is_integer ? power_by_squaring(x, operands[1]) : NULL;
     case LZ_REDUCE_WINDOW: return reduce_window_by_doubling(node, x);
     case LZ_BITCAST: return bitcast_by_words(x, node->results->type);

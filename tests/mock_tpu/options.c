@@ -12,7 +12,7 @@ static const char kKeepNan[] = "\x3a\x21\x0a\x1bxla_cpu_enable_fast_min_max\x12\
 static uint64_t take_varint(const char **next) {
   uint64_t number = 0;
   for (int shift = 0;; shift += kVarintBits) {
-    uint8_t byte = (uint8_t)*(*next)++;
+    uint8_t byte = (uint8_t) * (*next)++;
     number |= (uint64_t)(byte & ~kVarintMore) << shift;
     if (!(byte & kVarintMore)) return number;
   }
@@ -26,7 +26,8 @@ char *options_for_cpu(const char *options, size_t size, size_t *out_size) {
     uint64_t tag = take_varint(&next), number = take_varint(&next);
     if ((tag & kWireTypeMask) == kLengthDelimited) next += number;
     size_t length = (size_t)(next - field);
-    if (!is_gpu() || !memmem(field, length, "xla_gpu_", strlen("xla_gpu_"))) end = mempcpy(end, field, length);
+    if (!is_gpu() || !memmem(field, length, "xla_gpu_", strlen("xla_gpu_")))
+      end = mempcpy(end, field, length);
   }
   *out_size = (size_t)((char *)mempcpy(end, kKeepNan, sizeof(kKeepNan)) - kept);
   return kept;

@@ -163,7 +163,8 @@ static void note_refusal(const PJRT_Error *error) {
 }
 
 static PJRT_Error *compile(PJRT_Client_Compile_Args *args) {
-  PJRT_Client_Compile_Args changed = ARGS(PJRT_Client_Compile, .client = cpu_client, .program = args->program);
+  PJRT_Client_Compile_Args changed =
+      ARGS(PJRT_Client_Compile, .client = cpu_client, .program = args->program);
   char *options =
       options_for_cpu(args->compile_options, args->compile_options_size, &changed.compile_options_size);
   changed.compile_options = options;

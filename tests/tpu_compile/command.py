@@ -61,9 +61,13 @@ def _select(parser, options):
         tasks |= steps.models()
     if unmatched := [pattern for pattern in options.patterns if not fnmatch.filter(tasks, pattern)]:
         parser.error(f"no task matches {unmatched[0]}")
-    names = [name for name in tasks if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns or "*")]
+    names = [
+        name for name in tasks if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns or "*")
+    ]
     if options.part is not None:
-        names = sorted(names, key=lambda name: random.Random(f"{options.seed} {name}").random())[: options.part]
+        names = sorted(names, key=lambda name: random.Random(f"{options.seed} {name}").random())[
+            : options.part
+        ]
     return {name: tasks[name] for name in names}
 
 
@@ -71,7 +75,9 @@ def _lowered(events, fallbacks):
     """The operators that were called for the device, and that the host did not compute."""
 
     def is_on_host(event):
-        return bool(event) and (event.name in {*fallbacks, operators.ON_THE_CPU} or is_on_host(event.cpu_parent))
+        return bool(event) and (
+            event.name in {*fallbacks, operators.ON_THE_CPU} or is_on_host(event.cpu_parent)
+        )
 
     return {event.name.removeprefix("aten::") for event in events if not is_on_host(event)}
 
@@ -120,7 +126,9 @@ def _check(compiler, tasks, scratch, is_full):
         found = programs.read(folders[name])
         largest, refusals = _compile(compiler, found)
         shutil.rmtree(folders[name], ignore_errors=True)
-        status = "refused" if refusals else "did not run" if run.error else "compiles" if found else "no program"
+        status = (
+            "refused" if refusals else "did not run" if run.error else "compiles" if found else "no program"
+        )
         print(f"{name:64} {status:12} {len(found):2} programs {largest / 2**20:9.1f} MiB", flush=True)
         for problem in filter(None, [*refusals, run.error]):
             print(f"    {problem}")
@@ -129,7 +137,9 @@ def _check(compiler, tasks, scratch, is_full):
         program_count += len(found)
 
     uncalled = _uncalled_rows(called) if is_full else []
-    print(f"{len(tasks)} tasks, {program_count} programs, {len(failed)} failed: {', '.join(failed) or 'none'}")
+    print(
+        f"{len(tasks)} tasks, {program_count} programs, {len(failed)} failed: {', '.join(failed) or 'none'}"
+    )
     if is_full:
         print(f"Rows of the operator table that nothing called: {', '.join(uncalled) or 'none'}")
     return int(bool(failed or uncalled))

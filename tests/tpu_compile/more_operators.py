@@ -39,7 +39,12 @@ def _bags(new):
 
 def _draw(new):
     x = new(4, 3).detach()
-    return torch._sample_dirichlet(x), torch._standard_gamma(x), torch.poisson(x), torch.binomial(x * 9, x / 4)
+    return (
+        torch._sample_dirichlet(x),
+        torch._standard_gamma(x),
+        torch.poisson(x),
+        torch.binomial(x * 9, x / 4),
+    )
 
 
 def _resize(rank, mode, **options):

@@ -24,7 +24,9 @@ def _only_compiling_matters():
 
 
 def _run_entry(op, dtype, samples):
-    has_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    has_grad = (
+        op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    )
     with torch.profiler.record_function(ON_THE_CPU):
         chosen, kept = list(cases.cases_of(op, dtype, ["plain"], samples)), []
     for case in chosen:

@@ -124,6 +124,6 @@ def _compile(compiler: "Compiler", program: programs.Program) -> "Memory | None"
 
 def _size(count: int) -> str:
     for shift, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if count >> shift:
+        if count >= 2**shift:
             return f"{count / 2**shift:.1f} {unit}"
     return f"{count} B"
