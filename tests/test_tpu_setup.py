@@ -1,7 +1,6 @@
 """Choosing and starting a device, with made-up TPU chips and the mock of libtpu."""
 
 import contextlib
-import io
 import os
 import socket
 import subprocess
@@ -143,6 +142,7 @@ def test_one_process_cannot_span_hosts(host):
 def check_start():
     """Notes what the start said, and then the platform or the error."""
     mock_tpu.use_chips()
+    _plugins._PLATFORMS["TPU"] = _plugins._PLATFORMS["TPU"]._replace(libraries=())  # Never the real one.
     with (mock_tpu.own_folder() / "said").open("w") as said, contextlib.redirect_stderr(said):
         try:
             assert (torch.arange(3, device="xla") * 2).tolist() == [0, 2, 4]
@@ -153,8 +153,7 @@ def check_start():
 
 def check_spawning_after_the_start():
     mock_tpu.use_chips()
-    with contextlib.redirect_stderr(io.StringIO()):
-        torch.ones(1, device="xla")
+    torch.ones(1, device="xla")
     with pytest.raises(RuntimeError, match="this process holds the TPU"):
         xmp.spawn(print)
 
@@ -184,6 +183,7 @@ def test_a_tpu_starts_with_its_options(tmp_path):
     ("count", "given", "notice", "result"),
     [
         (2, {"PJRT_DEVICE": ""}, "running on the TPU. PJRT_DEVICE=CPU", "TPU 2"),
+        (2, {"PJRT_DEVICE": "", "TPU_LIBRARY_PATH": ""}, 'pip install "lazuli-xla[tpu]"', "CPU 1"),
         (0, {"PJRT_DEVICE": ""}, "running on the CPU, since no accelerator was found", "CPU 1"),
         (2, {"PJRT_DEVICE": "CPU", "XRT_TPU_CONFIG": "w;0;h:1", "XRT_WORKERS": "w"}, "no effect", "CPU 1"),
     ],

@@ -117,15 +117,17 @@ def _expected_platform(device: str) -> str:
 
 def _notices(running_on: str) -> Iterator[str]:
     if old := sorted(name for name in os.environ if name.startswith("XRT_")):
-        yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses the TPU of this host."
+        yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses this host's TPU."
     if os.environ.get("PJRT_DEVICE") or programs.are_wanted():
         return
     if os.environ.get("PJRT_LIBRARY_PATH"):
         yield f"running on the '{running_on}' plugin that PJRT_LIBRARY_PATH names."
     elif running_on != "cpu":
-        yield f"running on the {'GPU' if running_on == 'cuda' else 'TPU'}. PJRT_DEVICE=CPU would choose the CPU."
-    elif unused := "TPU" if chips.count() else "CUDA" if _cuda.gpu_count() else None:
-        yield f"running on the CPU. For this host's {unused} device, `pip install {_PLATFORMS[unused].package}`."
+        kind = "GPU" if running_on == "cuda" else "TPU"
+        yield f"running on the {kind}. PJRT_DEVICE=CPU would choose the CPU."
+    elif chips.count() or _cuda.gpu_count():
+        package = _PLATFORMS["TPU" if chips.count() else "CUDA"].package
+        yield f"running on the CPU. To use this host's accelerator, run `pip install {package}`."
     else:
         yield "running on the CPU, since no accelerator was found. PJRT_DEVICE=CPU hides this line."
 
@@ -153,7 +155,7 @@ def start() -> None:
         native.call(
             core, "lz_runtime_expect", _expected_platform(device).encode(), lazuli.__version__.encode()
         )
-        # Starts it through ctypes, which lets go of the GIL: the plugin's threads need that to reach the store.
+        # This starts it without the GIL, which the plugin's threads need in order to reach the store.
         running_on = ctypes.c_char_p()
         native.call(core, "lz_runtime_platform", running_on)
         if device == "TPU":

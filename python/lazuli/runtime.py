@@ -14,7 +14,7 @@ def is_started() -> bool:
 
 
 def start_if_ranks_must_join() -> None:
-    """Accelerators start together, so a rank that waits in a collective must not keep the others from that."""
+    """Accelerators start together, so a rank must start its own before it waits in a collective."""
     from lazuli import _plugins  # It needs the ranks, which need this module.
 
     if not is_started() and _plugins.platform() in ("CUDA", "TPU"):
@@ -95,5 +95,5 @@ def seed_as_rank(seed: int) -> None:
 def stablehlo(
     tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False, tpu: bool = False
 ) -> str:
-    """The program that would compute the tensors: portable, with the tuned CPU kernels, or for a GPU or a TPU."""
+    """The program that would compute the tensors: portable, with the CPU's kernels, for a GPU or for a TPU."""
     return str(_native.call("stablehlo", list(tensors), 3 if tpu else 2 if cuda else int(tuned)))  # lz_target

@@ -27,7 +27,7 @@ def plugin():
 
 
 def make_sysfs(folder, chips, model=V5E):
-    """Beside the chips, a network card of the same vendor, and another vendor's device with a chip's number."""
+    """Beside the chips, their vendor's network card, and another vendor's device with a chip's number."""
     for slot, (vendor, device) in enumerate(
         [("0x1ae0", "0x0042"), ("0x8086", model), *[("0x1ae0", model)] * chips]
     ):

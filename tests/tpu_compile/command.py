@@ -3,7 +3,7 @@
     python tests/tpu_compile                          # All of them.
     python tests/tpu_compile 'sort *' 'collective *'  # By pattern.
     python tests/tpu_compile --part 20 --seed 3       # A seeded choice, without the workloads.
-    python tests/tpu_compile --mock                   # Tests this command only: the mock is not a TPU's compiler.
+    python tests/tpu_compile --mock                   # With the tests' stand-in for libtpu.
 
 Each task runs on the CPU, and its programs are compiled in a process with no network. The status is 1 if one
 is refused, if a task fails to run, or if a full run leaves a row of the operator table uncalled.

@@ -78,9 +78,8 @@ def _check(compiler: "Compiler", command: list[str], folder: Path, steps: int) -
     fits = not room or largest <= room
     if compiled:
         share = f", {largest / room:.1%} of its {_size(room)}" if room else ""
-        print(
-            f"The largest needs {_size(largest)} of each device{share}{'.' if fits else ', so it does not fit.'}"
-        )
+        verdict = "." if fits else ", so it does not fit."
+        print(f"The largest needs {_size(largest)} of each device{share}{verdict}")
     if problem:
         print(f"{problem} Its later steps were not compiled.")
     elif programs.has_enough(folder) or len(found) < len(written):
@@ -115,8 +114,9 @@ def _compile(compiler: "Compiler", program: programs.Program) -> "Memory | None"
         print(f"does not compile\n{textwrap.indent(str(error), '    ')}", flush=True)
         return None
     print(
-        f"compiles, and needs {_size(memory.total)}: inputs {_size(memory.inputs)}, new outputs "
-        f"{_size(memory.outputs - memory.shared)}, scratch {_size(memory.scratch)}, code {_size(memory.code)}",
+        f"compiles, and needs {_size(memory.total)}: inputs {_size(memory.inputs)}, "
+        f"new outputs {_size(memory.outputs - memory.shared)}, "
+        f"scratch {_size(memory.scratch)}, code {_size(memory.code)}",
         flush=True,
     )
     return memory

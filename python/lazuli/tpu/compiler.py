@@ -41,13 +41,13 @@ class Memory(NamedTuple):
 
 
 class Compiler:
-    """A context manager. libtpu is closed, and asks a metadata server by default, so its process has no network."""
+    """A context manager. libtpu is closed and may ask a metadata server, so its process has no network."""
 
     def __init__(self, topology: str) -> None:
         named = re.fullmatch(r"(?:v|tpu)([0-9]+)\w*:[1-9][0-9]*(x[1-9][0-9]*)+", topology, re.IGNORECASE)
         if not named:
             raise CompilerError(
-                f"{topology!r} is no topology. Give a generation and a grid of chips, such as v5e:2x2 or v4:2x2x1."
+                f"{topology!r} is no topology. Give a generation and a grid, such as v5e:2x2 or v4:2x2x1."
             )
         core, plugin = _native.folder() / "liblazuli.so", _plugins.find_plugin("TPU")
         self._command = [sys.executable, "-P", "-m", "lazuli.tpu.compiler_process", str(core), str(plugin)]

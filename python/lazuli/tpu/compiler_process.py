@@ -1,4 +1,4 @@
-"""The process that loads libtpu with no TPU. It reads paths of programs, and answers each with a line of JSON."""
+"""The process that loads libtpu with no TPU. It answers each program's path with a line of JSON."""
 
 import contextlib
 import ctypes

@@ -61,7 +61,8 @@ def for_rank(local_rank: int, local_size: int, size: int) -> dict[str, str]:
     all_hosts = hosts.several() if size > local_size or hosts.are_several() else hosts.Hosts()
     if size != local_size * len(all_hosts.names):
         raise RuntimeError(
-            f"This job has {size} ranks, but the TPU has {len(all_hosts.names)} hosts with {local_size} chips each"
+            f"This job has {size} ranks, but the TPU has {len(all_hosts.names)} hosts "
+            f"with {local_size} chips each"
         )
     own = _grid_of_chips(local_size, is_alone=size == local_size)
     grid = tuple(across * within for across, within in zip((*all_hosts.grid, 1), own, strict=False))
