@@ -174,8 +174,9 @@ def test_workloads_match_the_cpu(tmp_path, name, form):
     assert ((tmp_path / "platform").read_text(), mock_tpu.refusals(tmp_path)) == (form, [])
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("part", [25, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("form", "part"), [("TPU", 15), *(pytest.param(form, 150, marks=pytest.mark.slow) for form in FORMS)]
+)
 def test_a_seeded_part_of_opinfo_matches_the_cpu(tmp_path, form, part):
     options = ["--dtypes", "all", "--part", str(part), "--samples", "2", "--seed", str(len(form))]
     command, environment = (

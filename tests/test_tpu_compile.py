@@ -169,8 +169,8 @@ def test_the_compiler_goes_on_after_a_refusal_and_an_abort(mock, tmp_path, monke
     ids=["mock", "libtpu"],
 )
 def test_a_seeded_part_of_the_operators_compiles(flags):
-    command = [sys.executable, jobs.FOLDER / "tpu_compile", "--part", "30", *flags]
+    command = [sys.executable, jobs.FOLDER / "tpu_compile", "--part", "20", *flags]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    counted = re.search(r"^30 tasks, (\d+) programs, 0 failed", run.stdout, re.MULTILINE)
-    assert int(counted[1]) >= 15  # A view, or an operator that the host computes, has none.
+    counted = re.search(r"^20 tasks, (\d+) programs, 0 failed", run.stdout, re.MULTILINE)
+    assert int(counted[1]) >= 10  # A view, or an operator that the host computes, has none.

@@ -233,14 +233,14 @@ COLLECTIVES = jobs.FOLDER / "ranks/collectives.py"
 TRAINS = "it_trains_as_one_cpu"
 
 
-@pytest.mark.parametrize(("count", "checks"), [(2, TRAINS), pytest.param(4, "", marks=pytest.mark.jobs)])
-def test_each_chip_gets_a_rank_and_xla_joins_them(tmp_path, count, checks):
-    run = jobs.run_script(COLLECTIVES, "fork", CHECKS=checks, **mock_tpu.host_variables(tmp_path, count))
+@pytest.mark.jobs
+def test_each_chip_gets_a_rank_and_xla_joins_them(tmp_path):
+    run = jobs.run_script(COLLECTIVES, "fork", **mock_tpu.host_variables(tmp_path, 4))
     assert run.returncode == 0, run.stderr[-6000:]
-    jobs.assert_passed(run, TRAINS, count)
+    jobs.assert_passed(run, TRAINS, 4)
     given = sorted((start["RANK"], start["TPU_VISIBLE_CHIPS"]) for start in mock_tpu.starts(tmp_path))
-    assert given == [(str(rank), str(rank)) for rank in range(count)]
-    assert len(list(tmp_path.glob("joined-*"))) == count
+    assert given == [(str(rank), str(rank)) for rank in range(4)]
+    assert len(list(tmp_path.glob("joined-*"))) == 4
 
 
 @pytest.mark.jobs

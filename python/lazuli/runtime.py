@@ -95,5 +95,5 @@ def seed_as_rank(seed: int) -> None:
 def stablehlo(
     tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False, tpu: bool = False
 ) -> str:
-    """The program that would compute the tensors: portable, with the CPU's kernels, for a GPU or for a TPU."""
+    """The program that would compute the tensors: portable, with the CPU's kernels, or for a GPU or TPU."""
     return str(_native.call("stablehlo", list(tensors), 3 if tpu else 2 if cuda else int(tuned)))  # lz_target
