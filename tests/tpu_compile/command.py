@@ -39,6 +39,7 @@ class Run:
     called: set
     error: str = ""
     used_spmd: bool = False
+    fallbacks: tuple = ()
 
 
 def _parser():
@@ -92,7 +93,9 @@ def _run(task, folder):
             task()
     except Exception as error:
         return Run(set(), repr(error))
-    return Run(_lowered(calls.function_events, fallbacks), used_spmd=xr.is_spmd())
+    return Run(
+        _lowered(calls.function_events, fallbacks), used_spmd=xr.is_spmd(), fallbacks=tuple(sorted(fallbacks))
+    )
 
 
 def _compile(compiler, found):
@@ -130,6 +133,8 @@ def _check(compiler, tasks, scratch, is_full):
             "refused" if refusals else "did not run" if run.error else "compiles" if found else "no program"
         )
         print(f"{name:64} {status:12} {len(found):2} programs {largest / 2**20:9.1f} MiB", flush=True)
+        if run.fallbacks:
+            print(f"    in no program, since the host computed them: {', '.join(run.fallbacks)}")
         for problem in filter(None, [*refusals, run.error]):
             print(f"    {problem}")
         failed += [name] * bool(refusals or run.error)
