@@ -131,6 +131,9 @@ typedef struct lz_host {
 
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
+// Makes starting fail unless the plugin is for `platform`: "cpu", "cuda" or "tpu". Any other name only rules
+// out the CPU's, and NULL nothing. A "tpu" plugin gets a TPU's options, with Lazuli's `version` among them.
+LZ_API void lz_runtime_expect(const char *platform, const char *version);
 // A `plugin_path`: PJRT_LIBRARY_PATH, or else the CPU plugin that was installed with this library.
 LZ_API LZ_MUST_USE lz_status lz_runtime_find_plugin(const char **out_path);
 // Keeps later compiles in a folder, which processes may share, and looks there before compiling. The programs
@@ -165,6 +168,8 @@ LZ_API LZ_MUST_USE lz_status lz_device_count(int *out_count);
 LZ_API LZ_MUST_USE lz_status lz_device_end_step(int device);
 // Waits for the steps that are queued or running, and returns what went wrong in them.
 LZ_API LZ_MUST_USE lz_status lz_device_wait(int device);
+// XLA's number for the device, which no other device of the job has.
+LZ_API LZ_MUST_USE lz_status lz_device_id(int device, int *out_id);
 // CUDA's number for the device, or -1 if it is no GPU.
 LZ_API LZ_MUST_USE lz_status lz_device_gpu(int device, int *out_gpu);
 
@@ -361,6 +366,10 @@ LZ_API LZ_MUST_USE lz_status lz_collective_run(const lz_collective *collective, 
 // call, with their own tensor, and each gets its own result. It cannot be interrupted.
 LZ_API LZ_MUST_USE lz_status lz_collective_join(const lz_collective *collective, const int64_t *processes,
                                                 int count, const lz_tensor *tensor, lz_outputs *out_outputs);
+// For a plugin that finds the other processes by itself, and numbers them in its own way. Takes the
+// lz_device_id of each process's first device, in the order that lz_collective_join is to number them. Call
+// it once, before any collective.
+LZ_API LZ_MUST_USE lz_status lz_runtime_join(const int *device_ids, int count);
 
 // ---- SPMD: one device that spans all of the plugin's ----
 //
@@ -480,6 +489,40 @@ LZ_API LZ_MUST_USE lz_status lz_draft_export(const lz_tensor *inputs, int input_
                                              lz_export_program *out_program);
 LZ_API void lz_export_program_release(lz_export_program *program);
 
+// ---- Compiling for a TPU without one ----
+//
+// One process runs its steps on any device, and writes them down as a TPU would get them. Another compiles
+// those files, since libtpu may abort.
+
+// From here on, operators are recorded as for a TPU, and each new program is also written to
+// `folder`/<step>-<hash>.mlir, where steps count from 1. A file appears whole or not at all. NULL stops this.
+LZ_API void lz_offline_write_programs(const char *folder);
+
+// Lasts as long as the process.
+typedef struct lz_offline_compiler lz_offline_compiler;
+
+typedef struct lz_topology {
+  int device_count;
+  char device_kind[64];  // Such as "TPU v5 lite".
+} lz_topology;
+
+// Loads the plugin, for a topology such as "v5e:2x2". Set TPU_SKIP_MDS_QUERY=1 first, or libtpu asks a
+// metadata server. An unknown topology is LZ_INVALID_ARGUMENT.
+LZ_API LZ_MUST_USE lz_status lz_offline_compiler_create(const char *plugin_path, const char *topology,
+                                                        lz_topology *out_topology,
+                                                        lz_offline_compiler **out_compiler);
+
+// What a program takes of each device's memory, in bytes.
+typedef struct lz_program_memory {
+  int64_t inputs, outputs;
+  int64_t shared;  // Counted in both: the inputs that outputs overwrite.
+  int64_t scratch, code;
+} lz_program_memory;
+
+// Takes the contents of one of those files.
+LZ_API LZ_MUST_USE lz_status lz_offline_compile(lz_offline_compiler *compiler, const char *text,
+                                                lz_program_memory *out_memory);
+
 // ---- Metrics ----
 
 #define LZ_METRIC_SAMPLES 1024
@@ -504,8 +547,9 @@ LZ_API void lz_counter_add(const char *name, int64_t amount);
 LZ_API bool lz_metric_at(int index, lz_metric *out_metric);
 LZ_API void lz_metrics_clear(bool counters, bool sampled);
 
-// ---- Where time goes. Strings last as long as the process; a line is empty if the host did not know it.
-// ----
+// ---- Where time goes ----
+//
+// Strings last as long as the process. A line is empty if the host did not know it.
 
 // The clock of the times below: CLOCK_MONOTONIC.
 LZ_API int64_t lz_now_ns(void);

@@ -40,8 +40,8 @@ static lz_status prepare(lz_model *model, const lz_export_files *files, int devi
 
   int64_t start_ns = lz_now_ns();
   char *text = memcpy(lz_alloc(files->program.size + 1), files->program.data, files->program.size);
-  lz_status status = lz_executable_compile(model->device->client, text,
-                                           &(lz_build_options){.is_cautious = true}, &model->executable);
+  lz_build_options build = {.is_cautious = true, .parameter_count = model->signature.arguments.count};
+  lz_status status = lz_executable_compile(model->device->client, text, &build, &model->executable);
   free(text);
   LZ_TRY(lz_status_prefix(status, "the export did not compile"));
   lz_metric_add_time_since("CompileTime", start_ns);

@@ -9,7 +9,6 @@
 #include "base/precision.h"
 #include "graph/tpu.h"
 #include "kernels/kernels.h"
-#include "lazuli_offline.h"
 
 enum { kExitGraceNs = 1000000000, kExitPollUs = 1000 };
 

@@ -2,7 +2,6 @@
 #ifndef LZ_PJRT_TOPOLOGY_H_
 #define LZ_PJRT_TOPOLOGY_H_
 
-#include "lazuli_offline.h"
 #include "pjrt/client.h"
 
 LZ_MUST_USE lz_status lz_topology_compile(lz_offline_compiler *compiler, const char *text,

@@ -1,4 +1,4 @@
-"""The declarations of lazuli_offline.h. The compiler's process uses them too, and has no need of torch."""
+"""What a TPU needs of lazuli.h. The compiler's process uses this too, and has no need of torch."""
 
 import ctypes
 from typing import Any
