@@ -4,6 +4,9 @@ BIN := $(CURDIR)/$(VENV)/bin
 UV := $(BIN)/uv
 UPSTREAM := .venv-upstream
 FASTAI := .venv-fastai
+# The release for `make test-torch`, by default the oldest that is supported.
+TORCH_RELEASE ?= 2.10
+OTHER_TORCH := .venv-torch-$(TORCH_RELEASE)
 export PATH := $(BIN):$(PATH)
 JOBS ?= $(shell nproc)
 
@@ -15,6 +18,8 @@ C_FILES ?= $(shell find adapter bench include src tests -name '*.[ch]' -o -name 
 CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DLAZULI_TESTS=ON
 DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
   self_writes))
+# Those that depend most on torch's own code.
+QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile))
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 
 # The device for `make test-device` and `make bench`.
@@ -26,7 +31,8 @@ SITE := $(CURDIR)/build/site
 DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
   $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
 
-.PHONY: build build-for-device test-device demo bench format lint lint-c lint-python opinfo test test-c test-python test-examples test-jobs test-fastai test-install
+.PHONY: build build-for-device wheel test-device demo bench format lint lint-c lint-python opinfo test test-c \
+  test-threads test-python test-examples test-jobs test-fastai test-torch test-install
 
 .DELETE_ON_ERROR:
 
@@ -39,6 +45,10 @@ build: $(VENV)/ready
 	$(UV) pip install --quiet --python $(VENV) --no-build-isolation --no-deps --reinstall-package lazuli-xla \
 	  --config-setting build-dir=build/release --editable .
 	ln -sf build/release/compile_commands.json .
+
+wheel: $(VENV)/ready
+	$(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
+	  --config-setting build-dir=build/release --out-dir build/wheel
 
 ifdef HAS_CUDA_PLUGIN
 # Without the CPU plugin's wheel, PJRT_INCLUDE_DIR must name a folder that has pjrt_c_api.h.
@@ -105,6 +115,11 @@ test-c: $(VENV)/ready
 	$(BIN)/cmake --build build/sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure --parallel 2
 
+test-threads: $(VENV)/ready
+	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 -DLAZULI_SANITIZE=thread
+	$(BIN)/cmake --build build/threads
+	$(BIN)/ctest --test-dir build/threads --output-on-failure --parallel 2
+
 test-python: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
@@ -119,15 +134,22 @@ test-jobs: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m jobs
 
 # fastai needs an older torch, so it has its own environment, which gets Lazuli as a wheel.
-test-fastai: $(FASTAI)/ready
-	$(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
-	  --config-setting build-dir=build/release --out-dir build/fastai
-	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/fastai/*.whl
+test-fastai: $(FASTAI)/ready wheel
+	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/wheel/*.whl
 	$(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
 
 $(FASTAI)/ready: $(VENV)/ready
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(FASTAI)
 	$(UV) pip install --quiet --python $(FASTAI) --group fastai
+	touch $@
+
+test-torch: $(OTHER_TORCH)/ready wheel
+	$(UV) pip install --quiet --python $(OTHER_TORCH) --reinstall-package lazuli-xla build/wheel/*.whl
+	$(OTHER_TORCH)/bin/pytest --numprocesses 2 --dist loadgroup $(QUICK_TESTS) $(TEST_ARGS)
+
+$(OTHER_TORCH)/ready: $(VENV)/ready
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(OTHER_TORCH)
+	$(UV) pip install --quiet --python $(OTHER_TORCH) 'torch==$(TORCH_RELEASE).*' numpy pytest pytest-xdist
 	touch $@
 
 # Every OpInfo entry in every dtype. For every sample too: make opinfo OPINFO="--samples 0"

@@ -29,6 +29,20 @@ constexpr auto kCoreDtypes = [] {
   return dtypes;
 }();
 
+void check_rank(c10::IntArrayRef sizes) {
+  TORCH_CHECK(sizes.size() <= LZ_MAX_RANK, "the xla device supports up to ", LZ_MAX_RANK,
+              " dimensions, but a tensor has ", sizes.size());
+}
+
+// The core sees only a new storage's bytes, and would refuse the shape at a later line.
+void check_new_sizes(c10::IntArrayRef sizes) {
+  check_rank(sizes);
+  double count = 1;
+  for (const int64_t size : sizes) count *= static_cast<double>(std::max<int64_t>(size, 1));
+  TORCH_CHECK_WITH(OutOfMemoryError, count <= 0x1p48, sizes,
+                   " has too many elements: the xla device supports up to 2^48");
+}
+
 c10::ScalarType checked_type(optional<c10::ScalarType> dtype, optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   return kScalarTypes[core_dtype(c10::dtype_or_default(dtype))];
@@ -37,6 +51,7 @@ c10::ScalarType checked_type(optional<c10::ScalarType> dtype, optional<bool> pin
 at::Tensor empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::Layout>,
                  optional<c10::Device> device, optional<bool> pin_memory,
                  optional<c10::MemoryFormat> format) {
+  check_new_sizes(sizes);
   const c10::DeviceGuard guard(resolve_device(device));
   return at::detail::empty_generic(sizes, allocator(), c10::DispatchKeySet(kBackendKey),
                                    checked_type(dtype, pin_memory), format);
@@ -44,6 +59,7 @@ at::Tensor empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype, option
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, optional<c10::ScalarType> dtype,
                          optional<c10::Layout>, optional<c10::Device> device, optional<bool> pin_memory) {
+  check_new_sizes(sizes);
   const c10::DeviceGuard guard(resolve_device(device));
   return at::detail::empty_strided_generic(sizes, strides, allocator(), c10::DispatchKeySet(kBackendKey),
                                            checked_type(dtype, pin_memory));
@@ -122,6 +138,7 @@ at::Tensor &set_storage_(at::Tensor &self, c10::Storage storage, int64_t offset,
   const at::Tensor model = strides.empty()
                                ? at::detail::empty_meta(sizes, self.scalar_type())
                                : at::detail::empty_strided_meta(sizes, strides, self.scalar_type());
+  check_new_sizes(sizes);  // Before anything changes.
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   self.unsafeGetTensorImpl()->set_storage_offset(offset);
   reshape_in_place(self, model.sizes(), model.strides());
@@ -163,8 +180,7 @@ lz_dtype core_dtype(c10::ScalarType type) {
 lz_tensor core_tensor(const at::Tensor &tensor) {
   const c10::TensorImpl &impl = *tensor.unsafeGetTensorImpl();
   const c10::IntArrayRef sizes = impl.sizes();
-  TORCH_CHECK(sizes.size() <= LZ_MAX_RANK, "the xla device supports up to ", LZ_MAX_RANK,
-              " dimensions, but a tensor has ", sizes.size());
+  check_rank(sizes);
   return {core_storage(impl.storage()),
           core_dtype(tensor.scalar_type()),
           static_cast<int>(sizes.size()),
@@ -207,6 +223,7 @@ void download(const at::Tensor &tensor, const at::Tensor &host) {
 }
 
 void reshape_in_place(const at::Tensor &tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  check_new_sizes(sizes);
   const size_t bytes =
       at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), tensor.storage_offset());
   if (bytes > tensor.storage().nbytes()) resize_storage(tensor.storage(), static_cast<int64_t>(bytes));

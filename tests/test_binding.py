@@ -38,10 +38,15 @@ def autograd_nodes(tensor):
 
 # ---- The operator table ----
 
+# The oldest supported torch lacks these.
+NEWER_OPERATORS = {"_upsample_inter_area2d", "_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
+
 
 def test_every_named_overload_exists_once_and_keeps_its_autograd():
     named = [(row.name, overload) for row in _binding.rows() for overload in row.overloads]
     assert len(named) == len(set(named)) > 50
+    if torch.__version__ < "2.16":
+        named = [(name, overload) for name, overload in named if name not in NEWER_OPERATORS]
     assert [pair for pair in named if pair[1] not in _binding.schemas(pair[0])] == []
     names = [_binding.full_name(_binding.schemas(name)[overload]) for name, overload in named]
     assert [name for name in names if _binding.would_lose_autograd(name)] == []

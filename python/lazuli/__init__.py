@@ -37,7 +37,9 @@ def attach() -> None:
             return
         if _failure is not None:
             raise _failure
-        from lazuli import _autocast, _binding, _callbacks, _lstm, _native, _patches
+        import torch
+
+        from lazuli import _autocast, _binding, _callbacks, _lstm, _native, _patches, _torch_releases
 
         # Up to here nothing is registered, so a later call can try again.
         adapter = _native.load_adapter()
@@ -53,7 +55,8 @@ def attach() -> None:
                 function()
         except BaseException as error:
             _is_attached = False
-            _failure = ImportError(f"Lazuli could not attach to PyTorch: {error}")
+            advice = _torch_releases.advice_if_untested(torch.__version__)
+            _failure = ImportError(f"Lazuli could not attach to PyTorch: {error}\n{advice}".rstrip())
             if not isinstance(error, Exception):
                 raise
             raise _failure from error

@@ -4,13 +4,18 @@ import fcntl
 import hashlib
 import os
 import platform
+import secrets
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
+
+from lazuli import _files, _torch_releases
 
 _TORCH = Path(torch.__file__).parent
 # conda keeps torch's headers and libraries in the environment's own folders.
@@ -32,13 +37,37 @@ _COMPILER_ADVICE = "Install a C++20 compiler (on Debian and Ubuntu: `apt install
 def cache_folder() -> Path:
     if override := os.environ.get("LAZULI_CACHE_DIR"):
         return Path(override).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lazuli"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lazuli"
+    except RuntimeError:  # A container's user may have no home at all.
+        return _temporary_folder()
+
+
+def _temporary_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"lazuli-{os.geteuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    # Anyone can take this name first, and what lies there is loaded as code.
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise RuntimeError(f"{folder} is not a folder that only you can use")
+    return folder
+
+
+def adapter_name(native: Path) -> str:
+    return f"adapter-torch{torch.__version__}-{_fingerprint(native)}.so"
+
+
+def _adapter_path(native: Path) -> Path:
+    library = cache_folder() / adapter_name(native)
+    if os.path.exists(library) or os.environ.get("LAZULI_CACHE_DIR"):
+        return library
+    return _temporary_folder() / library.name if _files.why_unwritable(library.parent) else library
 
 
 def adapter_library(native: Path) -> Path:
     """The adapter built from `native`, the folder with adapter/, lazuli.h and liblazuli.so."""
     try:
-        library = cache_folder() / f"adapter-torch{torch.__version__}-{_fingerprint(native)}.so"
+        library = _adapter_path(native)
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with library.with_suffix(".lock").open("w") as lock:
@@ -70,7 +99,7 @@ def _prefix_with(file: str) -> Path:
     raise ImportError(f"Lazuli needs torch's {file}, which is not in {_TORCH}. Install torch again.")
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     if named := shlex.split(os.environ.get("CXX", "")):
         if shutil.which(named[0]):
             return named
@@ -81,12 +110,20 @@ def _compiler() -> list[str]:
     raise ImportError(f"Lazuli builds an adapter to PyTorch on first use. {_COMPILER_ADVICE}")
 
 
+def _advice_after(errors: str) -> str:
+    if "No space left on device" in errors:
+        return "A disk is full. Make room, or choose other folders with LAZULI_CACHE_DIR and TMPDIR."
+    return _torch_releases.advice_if_untested(torch.__version__) or _COMPILER_ADVICE
+
+
 def _compile(native: Path, library: Path) -> None:
-    # The lock makes this name ours, and an interrupted build never leaves a file under the final one.
-    partial = library.with_suffix(".partial")
+    # The compiler of a process that was killed may still be writing, so each build has a name of its own.
+    for abandoned in library.parent.glob(f"{library.stem}.*.partial"):
+        abandoned.unlink(missing_ok=True)
+    partial = library.with_suffix(f".{secrets.token_hex(4)}.partial")
     # No run path: the libraries are loaded first, so any environment with the same torch can use the result.
     command = [
-        *_compiler(),
+        *compiler(),
         *_FLAGS,
         *("-I", str(native), "-isystem", str(_prefix_with("include/ATen") / "include")),
         *("-x", "c++", "-", "-o", str(partial)),
@@ -95,16 +132,19 @@ def _compile(native: Path, library: Path) -> None:
     ]
     # Parsing torch's headers is most of the work, so the sources are one unit.
     unit = "".join(f'#include "adapter/{source.name}"\n' for source in sorted(native.glob("adapter/*.cpp")))
-    print(f"lazuli: building the adapter for torch {torch.__version__}, once...", file=sys.stderr, flush=True)
+    notice = f"lazuli: building the adapter for torch {torch.__version__} in {library.parent}, once..."
+    print(notice, file=sys.stderr, flush=True)
     try:
         done = subprocess.run(
             command, input=unit, capture_output=True, text=True, errors="replace", cwd=native
         )
         if done.returncode != 0:
             raise ImportError(
-                f"Lazuli's adapter did not compile against torch {torch.__version__}. {_COMPILER_ADVICE}\n"
-                f"{shlex.join(command)}\n{done.stderr[:4000]}"
+                f"Lazuli's adapter did not compile against torch {torch.__version__}. "
+                f"{_advice_after(done.stderr)}\n{shlex.join(command)}\n{done.stderr[:4000]}"
             )
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
         partial.replace(library)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,10 +1,18 @@
 """Tells the core where compiled programs are kept between runs."""
 
 import os
+from pathlib import Path
+from typing import NamedTuple
 
 from lazuli import _build, _native
 
 _DEFAULT_MIB = 1024
+
+
+class Settings(NamedTuple):
+    folder: Path
+    most_bytes: int
+    is_read_only: bool
 
 
 def _most_bytes() -> int:
@@ -16,8 +24,8 @@ def _most_bytes() -> int:
     return int(text) * 2**20
 
 
-def configure() -> None:
-    """Applies the environment as it is now."""
+def settings() -> Settings:
+    """From the environment as it is now."""
     folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or _build.cache_folder() / "programs"
     is_read_only = os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "").lower() not in (
         "",
@@ -26,5 +34,9 @@ def configure() -> None:
         "off",
         "no",
     )
-    path = os.fsencode(os.path.abspath(os.path.expanduser(folder)))
-    _native.core().lz_runtime_set_disk_cache(path, _most_bytes(), is_read_only)
+    return Settings(Path(os.path.abspath(os.path.expanduser(folder))), _most_bytes(), is_read_only)
+
+
+def configure() -> None:
+    folder, most_bytes, is_read_only = settings()
+    _native.core().lz_runtime_set_disk_cache(os.fsencode(folder), most_bytes, is_read_only)

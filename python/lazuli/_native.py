@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 import lazuli
-from lazuli import _build
+from lazuli import _build, _torch_releases
+
+# On import, before any other module trips over something that an older torch lacks.
+_torch_releases.check(torch.__version__)
 
 StorePut = ctypes.CFUNCTYPE(ctypes.c_bool, *(ctypes.c_void_p, ctypes.c_size_t) * 2)
 StoreGet = ctypes.CFUNCTYPE(ctypes.c_int64, *(ctypes.c_void_p, ctypes.c_size_t) * 2)
@@ -111,16 +114,16 @@ def folder() -> Path:
     raise ImportError("Lazuli's core, liblazuli.so, is missing. Install lazuli-xla, or run `make build`.")
 
 
-def _load(library: Path) -> ctypes.CDLL:
+def _load(library: Path, advice: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(library))
     except OSError as error:
-        raise ImportError(f"Lazuli could not load {library}: {error}") from error
+        raise ImportError(f"Lazuli could not load {library}: {error}. {advice}") from error
 
 
 @functools.cache
 def core() -> ctypes.CDLL:
-    library = _load(folder() / "liblazuli.so")
+    library = _load(folder() / "liblazuli.so", "Install lazuli-xla again.")
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -129,7 +132,7 @@ def core() -> ctypes.CDLL:
 
 def load_adapter() -> ctypes.CDLL:
     core()
-    return _load(_build.adapter_library(folder()))
+    return _load(_build.adapter_library(folder()), "Delete that file, and it will be built again.")
 
 
 def register(adapter: ctypes.CDLL) -> None:

@@ -1,17 +1,15 @@
 """Checkpoints that open without Lazuli and are never half written."""
 
-import contextlib
 import os
 import pickle
-import secrets
-import shutil
+import sys
 import types
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from lazuli import _files
 from lazuli.ranks import place
 from torch_xla._devices import is_xla_tensor
 from torch_xla._transfer import HostCopier
@@ -32,7 +30,7 @@ def save(
     if master_only and (here.rank if global_master else here.local_rank) != 0:
         return
     if isinstance(file_or_path, (str, os.PathLike)):
-        with _replacing(Path(file_or_path)) as file:
+        with _files.replacing(Path(file_or_path)) as file:
             save(data, file, master_only=False)
         return
     to_host = HostCopier()
@@ -44,27 +42,12 @@ def save(
                 return to_host(item).__reduce_ex__(torch.serialization.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
             return NotImplemented
 
-    torch.save(data, file_or_path, pickle_module=types.SimpleNamespace(__name__="pickle", Pickler=Pickler))
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
-    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
-        with path.open("wb") as file:
-            yield file
-        return
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    pickler = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+    handled = sys.exception()
     try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        torch.save(data, file_or_path, pickle_module=pickler)
+    except RuntimeError as error:
+        # After a write has failed, torch's writer hides the cause behind a complaint about its position.
+        if isinstance(error.__context__, OSError) and error.__context__ is not handled:
+            raise error.__context__ from None
+        raise

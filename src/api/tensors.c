@@ -18,8 +18,16 @@ lz_status lz_device_of(const lz_storage *storage, lz_device **out_device) {
 }
 
 static lz_status check_bytes(int64_t bytes) {
-  return bytes >= 0 ? NULL
-                    : lz_status_create(LZ_INVALID_ARGUMENT, "a storage cannot have %" PRId64 " bytes", bytes);
+  if (bytes >= 0 && bytes <= LZ_MAX_BYTES) return NULL;
+  return lz_status_create(bytes < 0 ? LZ_INVALID_ARGUMENT : LZ_OUT_OF_MEMORY,
+                          "a storage cannot have %" PRId64 " bytes: the xla device supports up to 2^52", bytes);
+}
+
+// An expanded tensor can outgrow its storage. The graph checks an operator's, but a copy may bypass it.
+static lz_status check_elements(const lz_tensor *tensor) {
+  lz_shape shape = lz_shape_from(tensor->sizes, tensor->rank);
+  if (!lz_shape_is_too_large(&shape)) return NULL;
+  return lz_status_create(LZ_OUT_OF_MEMORY, LZ_TOO_MANY_ELEMENTS, LZ_SHOW(shape));
 }
 
 lz_status lz_unlock_with(lz_device *device, lz_status status) {
@@ -62,6 +70,7 @@ lz_status lz_storage_resize(lz_storage *storage, int64_t bytes) {
 lz_status lz_tensor_upload(const lz_tensor *tensor, const void *data, const int64_t *data_strides) {
   lz_device *device = NULL;
   LZ_TRY(lz_device_of(tensor->storage, &device));
+  LZ_TRY(check_elements(tensor));
   lz_device_lock(device);
   lz_status status = lz_tensor_validate(tensor);
   const lz_sharding *sharding = status ? NULL : lz_tensor_upload_sharding(tensor);
@@ -85,6 +94,7 @@ lz_status lz_tensor_upload(const lz_tensor *tensor, const void *data, const int6
 lz_status lz_tensor_download(const lz_tensor *tensor, void *out_data, const int64_t *data_strides) {
   lz_device *device = NULL;
   LZ_TRY(lz_device_of(tensor->storage, &device));
+  LZ_TRY(check_elements(tensor));
   return lz_device_download(device, tensor, out_data, data_strides);
 }
 

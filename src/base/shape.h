@@ -13,6 +13,11 @@ typedef struct lz_shape {
 #define LZ_SHAPE(...) ((lz_shape){(int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
 #define LZ_SCALAR_SHAPE ((lz_shape){0})
 
+// Far past any memory, and small enough that no product of sizes, strides and bytes overflows.
+#define LZ_MAX_ELEMENTS (INT64_C(1) << 48)
+// That many of the widest dtype. A double still counts them exactly.
+#define LZ_MAX_BYTES (16 * LZ_MAX_ELEMENTS)
+
 // A set of dimensions: bit i stands for dimension i.
 typedef uint32_t lz_axes;
 
@@ -31,6 +36,13 @@ lz_shape lz_shape_pick(lz_shape shape, lz_axes axes);
 // With the dimensions in `axes` set to 1.
 lz_shape lz_shape_collapse(lz_shape shape, lz_axes axes);
 int64_t lz_shape_count(lz_shape shape);
+// Counts a size of 0 as 1, since strides do.
+static inline bool lz_shape_is_too_large(const lz_shape *shape) {
+  double count = 1;
+  for (int i = 0; i < shape->rank; i++) count *= (double)(shape->dims[i] > 1 ? shape->dims[i] : 1);
+  return count > (double)LZ_MAX_ELEMENTS;
+}
+#define LZ_TOO_MANY_ELEMENTS "%s has too many elements: the xla device supports up to 2^48"
 bool lz_shape_equal(const lz_shape *a, const lz_shape *b);
 // NumPy's rule. Returns false, with `shape` in any state, if the two do not broadcast.
 bool lz_shape_broadcast(lz_shape *shape, const int64_t *dims, int rank);

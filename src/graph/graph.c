@@ -7,9 +7,6 @@
 #include "base/text.h"
 #include "graph/rules.h"
 
-// Far past any memory, and small enough that no product of sizes, strides and bytes overflows.
-static const double kMostElements = 0x1p48;
-
 // Its dimensions are 1, so that code which reads or divides by one after a failure is safe.
 static const lz_type kFailedType = {LZ_F32, 1, {0, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}}};
 
@@ -83,14 +80,12 @@ static void *copy_to_arena(lz_graph *graph, const void *data, size_t bytes) {
 
 static void check_limits(lz_graph *graph, const lz_shape *shape) {
   if (shape->rank < 0) lz_graph_fail(graph, LZ_UNIMPLEMENTED, "more than %d dimensions", LZ_MAX_RANK);
-  double count = 1;
   for (int i = 0; i < shape->rank; i++) {
     if (shape->dims[i] < 0)
       lz_graph_fail(graph, LZ_INVALID_ARGUMENT, "%s has a negative size", LZ_SHOW(*shape));
-    count *= (double)lz_max64(shape->dims[i], 1);
   }
-  if (count > kMostElements)
-    lz_graph_fail(graph, LZ_OUT_OF_MEMORY, "%s has too many elements", LZ_SHOW(*shape));
+  if (lz_shape_is_too_large(shape))
+    lz_graph_fail(graph, LZ_OUT_OF_MEMORY, LZ_TOO_MANY_ELEMENTS, LZ_SHOW(*shape));
 }
 
 static void set_results(lz_node *node, const lz_type *types, int count) {

@@ -50,6 +50,11 @@ static void end_run(void) {
 void for_each_cpu(const char *name, int count, void (*test)(const lz_cpu *cpu)) {
   const lz_simd *widths[8] = {&lz_simd_table_like_avx512, &lz_simd_table_like_other};
   for (int i = 0; lz_simd_supported(i); i++) widths[2 + i] = lz_simd_supported(i);
+#ifdef __SANITIZE_THREAD__
+  // It is slow, and the code that shares work among threads is the same for every width.
+  widths[0] = lz_simd_supported(0);
+  widths[1] = NULL;
+#endif
   for (int width = 0; widths[width]; width++) {
     for (int seed = 0; seed < count; seed++) {
       const lz_cpu cpu = {widths[width], 1 + seed % 4, schedule, NULL};

@@ -172,6 +172,26 @@ static void test_bad_tensors_are_refused(void) {
   lz_storage_release(elsewhere.storage);
 }
 
+static void test_sizes_past_the_limits_are_refused(void) {
+  lz_storage *storage = NULL;
+  CHECK_FAILS(lz_storage_create(0, LZ_MAX_BYTES + 1, &storage), LZ_OUT_OF_MEMORY, "up to 2^52");
+  CHECK_OK(lz_storage_create(0, LZ_MAX_BYTES, &storage));
+  CHECK_FAILS(lz_storage_resize(storage, INT64_MAX), LZ_OUT_OF_MEMORY, "up to 2^52");
+
+  // The product of these sizes wraps to 4, and that of the bytes to 16.
+  int64_t sizes[LZ_MAX_RANK + 1] = {(INT64_C(1) << 62) + 1, 4}, strides[LZ_MAX_RANK + 1] = {0};
+  lz_tensor expanded = {storage, LZ_F32, 2, sizes, strides};
+  CHECK_FAILS(lz_tensor_upload(&expanded, &(float){1}, strides), LZ_OUT_OF_MEMORY, "up to 2^48");
+  CHECK_FAILS(lz_tensor_download(&expanded, &(float){0}, strides), LZ_OUT_OF_MEMORY, "up to 2^48");
+  lz_outputs outputs = {0};
+  lz_request request = {(lz_arg[]){{LZ_ARG_TENSOR, .tensor = expanded}, number_arg(2)}, 2};
+  CHECK_FAILS(lz_op_call(lz_op_find("mul", "Tensor"), &request, &outputs), LZ_OUT_OF_MEMORY, "up to 2^48");
+  expanded.rank = LZ_MAX_RANK + 1;
+  CHECK_FAILS(lz_tensor_upload(&expanded, &(float){1}, strides), LZ_INVALID_ARGUMENT, "at most 16 dimensions");
+  lz_outputs_release(&outputs);
+  lz_storage_release(storage);
+}
+
 static void *count_to_twenty(void *unused) {
   lz_output x = upload_vector((float[]){0, 0}, 2);
   for (int i = 1; i <= 20; i++) {
@@ -213,6 +233,7 @@ int main(void) {
   test_a_failed_compile_loses_nothing();
   test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs();
   test_bad_tensors_are_refused();
+  test_sizes_past_the_limits_are_refused();
   test_a_forked_child_is_refused();
   test_threads_share_a_device();
   return 0;

@@ -1,0 +1,185 @@
+"""The child process of `lazuli doctor`. Each check returns what it found, or raises with what to do.
+
+Imports are inside the checks, because any of them may be what is broken.
+"""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shlex
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from lazuli import _files, _torch_releases
+
+# Tells a finding from whatever else the process prints.
+MARKER = "lazuli-finding:"
+
+_SETTING_PREFIXES = ("LAZULI_", "PJRT_", "XLA_", "PT_XLA_", "CPU_NUM_DEVICES", "CUDA_VISIBLE", "TPU_LIBRARY")
+_REINSTALL = "`pip install --force-reinstall --no-deps` on Lazuli's wheel, folder or URL"
+
+
+class Finding(NamedTuple):
+    topic: str
+    state: Literal["started", "ok", "PROBLEM", "skipped"]
+    text: str = ""
+
+
+def _settings() -> str:
+    chosen = (name for name in sorted(os.environ) if name.startswith(_SETTING_PREFIXES))
+    return "\n".join(f"{name}={shlex.quote(os.environ[name])}" for name in chosen) or "none are set"
+
+
+def _torch() -> str:
+    try:
+        import torch
+    except Exception as error:
+        raise RuntimeError(f"It does not import: {error}\nRun `pip install --force-reinstall torch`.") from None
+    _torch_releases.check(torch.__version__)
+    is_untested = _torch_releases.advice_if_untested(torch.__version__)
+    return f"{torch.__version__} at {Path(torch.__file__).parent}" + (", untested" if is_untested else "")
+
+
+def _torch_xla() -> str:
+    """Without importing it: PyTorch/XLA's would look for a TPU on the network."""
+    for other in importlib.metadata.distributions(name="torch_xla"):
+        raise RuntimeError(
+            f"PyTorch/XLA {other.version} is installed too, and the two overwrite each other's files.\n"
+            f"Run `pip uninstall torch_xla`, and then {_REINSTALL}."
+        )
+    spec = importlib.util.find_spec("torch_xla")
+    if spec is None or spec.origin is None:
+        raise RuntimeError(f"Its files are gone, as after uninstalling PyTorch/XLA. Run {_REINSTALL}.")
+    package = Path(spec.origin).parent
+    if package.resolve().parent != Path(__file__).resolve().parents[1]:
+        raise RuntimeError(f"{spec.origin} hides Lazuli's. Remove it, or take its folder off PYTHONPATH.")
+    return f"Lazuli's, at {package}"
+
+
+def _compiler() -> str:
+    from lazuli import _build
+
+    command = _build.compiler()
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise RuntimeError(f"`{shlex.join(command)} --version` fails. Name a C++20 compiler in CXX.")
+    return done.stdout.partition("\n")[0]
+
+
+def _require_writable(folder: Path, variable: str) -> None:
+    if reason := _files.why_unwritable(folder):
+        raise RuntimeError(f"{folder} cannot be written: {reason}. Mend that, or name another in {variable}.")
+
+
+def _adapter_cache() -> str:
+    from lazuli import _build, _native
+
+    folder = _build.cache_folder()
+    if not os.path.exists(folder / _build.adapter_name(_native.folder())):
+        _require_writable(folder, "LAZULI_CACHE_DIR")
+    return str(folder)
+
+
+def _program_cache() -> str:
+    from lazuli import _disk_cache
+
+    folder, most_bytes, is_read_only = _disk_cache.settings()
+    if not most_bytes:
+        return "off"
+    if not is_read_only:
+        _require_writable(folder, "XLA_PERSISTENT_CACHE_PATH or LAZULI_CACHE_DIR")
+    sizes = [entry.stat().st_size for entry in folder.glob("*.lazuli")]
+    use = f"{len(sizes)} programs, {sum(sizes) / 2**20:.0f} of {most_bytes >> 20} MiB"
+    return f"{folder}: {use}" + (", read-only" if is_read_only else "")
+
+
+def _adapter() -> str:
+    from lazuli import _build, _native
+
+    _native.load_adapter()
+    return str(_build.adapter_library(_native.folder()))
+
+
+def _plugins_installed() -> str:
+    """Only looks for the files."""
+    from lazuli import _plugins
+
+    return "\n".join(
+        f"{name}: {_plugins._installed(platform) or f'not installed (pip install {platform.package})'}"
+        for name, platform in _plugins._PLATFORMS.items()
+    )
+
+
+def _plugin_chosen() -> str:
+    from lazuli import _cuda, _plugins
+
+    chosen = f"{_plugins.platform()}, from {_plugins.find_plugin()}"
+    is_gpu_idle = _plugins.platform() == "CPU" and _cuda.gpu_count()
+    return chosen + ("\nThis machine has a GPU, which PJRT_DEVICE=CUDA would use." if is_gpu_idle else "")
+
+
+def _devices() -> str:
+    os.environ["LAZULI_DISK_CACHE_MIB"] = "0"  # So that the program is compiled, and leaves nothing behind.
+    import torch_xla
+    from lazuli import runtime
+
+    return f"{', '.join(map(str, torch_xla.devices()))} ({runtime.platform()})"
+
+
+def _program() -> str:
+    import torch
+
+    def gradient(device: str) -> torch.Tensor:
+        # Small whole numbers, which every device and precision computes exactly.
+        inputs = (torch.arange(32.0).view(8, 4) % 3).to(device)
+        weight = (torch.arange(16.0).view(4, 4) % 5 - 2).to(device).requires_grad_()
+        return torch.autograd.grad((inputs @ weight).relu().sum(), weight)[0].cpu()
+
+    found, expected = gradient("xla"), gradient("cpu")
+    if not torch.equal(found, expected):
+        raise RuntimeError(
+            f"The device gave {found.tolist()}, and PyTorch {expected.tolist()}.\n"
+            "Do not train on it. Try without XLA_FLAGS, or with LAZULI_CPU_KERNELS=0, and report this."
+        )
+    return "a layer's gradient compiles, runs and equals PyTorch's"
+
+
+# With the checks that each depends on.
+_CHECKS: dict[str, tuple[Callable[[], str], tuple[str, ...]]] = {
+    "settings": (_settings, ()),
+    "torch": (_torch, ()),
+    "torch_xla": (_torch_xla, ()),
+    "compiler": (_compiler, ("torch",)),
+    "adapter cache": (_adapter_cache, ("torch",)),
+    "program cache": (_program_cache, ("torch",)),
+    "plugins": (_plugins_installed, ("torch",)),
+    "plugin in use": (_plugin_chosen, ("torch",)),
+    "adapter": (_adapter, ("torch",)),
+    "devices": (_devices, ("torch_xla", "adapter", "plugin in use")),
+    "program": (_program, ("devices",)),
+}
+
+
+def _tell(finding: Finding) -> None:
+    print(MARKER + json.dumps(finding), flush=True)
+
+
+def main() -> None:
+    passed = set()
+    for topic, (check, needs) in _CHECKS.items():
+        if unmet := [need for need in needs if need not in passed]:
+            _tell(Finding(topic, "skipped", f"needs: {', '.join(unmet)}"))
+            continue
+        _tell(Finding(topic, "started"))
+        try:
+            _tell(Finding(topic, "ok", check()))
+            passed.add(topic)
+        except Exception as error:
+            _tell(Finding(topic, "PROBLEM", str(error) or repr(error)))
+
+
+if __name__ == "__main__":
+    main()

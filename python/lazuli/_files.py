@@ -1,0 +1,73 @@
+"""Writing files so that a kill, a crash or a full disk loses nothing that was there."""
+
+import contextlib
+import os
+import secrets
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Finds out by writing, since permissions say nothing of a full disk. The folder need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _open_unnamed(folder: Path) -> IO[bytes] | None:
+    """A file that vanishes if the process is killed, where the file system has such files."""
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") if _OPEN_FILES.is_dir() else None
+    except OSError:
+        return None
+
+
+def _flush_folder(folder: Path) -> None:
+    # The file is in place by now, and some file systems cannot do this.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and on the disk."""
+    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
+        with path.open("wb") as file:
+            yield file
+        return
+    path = Path(os.path.realpath(path))
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with (unnamed := _open_unnamed(path.parent)) or draft.open("xb") as opened:
+            if path.exists():
+                os.fchmod(opened.fileno(), stat.S_IMODE(path.stat().st_mode))
+            yield opened
+            opened.flush()
+            os.fsync(opened.fileno())
+            if unnamed:
+                # Python follows the link only if it is given a descriptor, which an absolute path ignores.
+                os.link(_OPEN_FILES / str(opened.fileno()), draft, src_dir_fd=opened.fileno())
+        draft.replace(path)
+        _flush_folder(path.parent)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
