@@ -71,6 +71,53 @@ def test_an_unusable_cache_folder_says_how_to_choose_another(native, cache):
         _build.adapter_library(native)
 
 
+def test_a_failed_build_on_a_newer_torch_names_the_release_that_was_tested(native, monkeypatch):
+    write_adapter(native, "removed_from_torch")
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    with pytest.raises(ImportError, match=r'against torch 3.0.0.*pip install "torch==2\.\d+\.\*"'):
+        _build.adapter_library(native)
+
+
+def test_what_a_killed_build_left_is_removed(native, cache):
+    cache.mkdir()
+    (cache / _build.adapter_name(native)).with_suffix(".0123abcd.partial").write_text("half")
+    assert ctypes.CDLL(_build.adapter_library(native)).answer() == 42
+    assert sorted(file.suffix for file in cache.iterdir()) == [".lock", ".so"]
+
+
+@pytest.fixture
+def spare(native, tmp_path, monkeypatch):
+    """The folder that stands in for the default one, which not even root can make."""
+    monkeypatch.delenv("LAZULI_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(native / "lazuli.h"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return tmp_path / f"lazuli-{os.geteuid()}"
+
+
+def test_without_a_writable_home_the_adapter_is_built_in_a_private_folder(native, spare):
+    assert _build.adapter_library(native).parent == spare and spare.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_user_with_no_home_gets_the_private_folder(spare, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)
+    assert _build.cache_folder() == spare
+
+
+@pytest.mark.parametrize("fault", ["shared", "link", "owner"])
+def test_a_stand_in_that_another_user_could_fill_is_refused(native, spare, monkeypatch, fault):
+    spare.mkdir(mode=0o700)
+    if fault == "shared":
+        spare.chmod(0o777)
+    elif fault == "link":
+        spare.symlink_to(spare.rename(spare.with_name("elsewhere")))
+    else:
+        spare.rename(spare.with_name("lazuli-54321"))
+        monkeypatch.setattr("os.geteuid", lambda: 54321)
+    with pytest.raises(ImportError, match=r"only you can use.*LAZULI_CACHE_DIR"):
+        _build.adapter_library(native)
+
+
 # ---- Finding the plugin. Nothing here loads one. ----
 
 

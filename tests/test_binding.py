@@ -53,6 +53,13 @@ def test_every_named_overload_exists_once_and_keeps_its_autograd():
     assert _binding.would_lose_autograd("linear")
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_factors_that_solve_saves_are_those_that_this_torchs_derivative_expects(transposed):
+    matrix = torch.tensor([[1.0, 5], [-2, 3]], dtype=torch.float64)
+    arguments = matrix.T if transposed else matrix, randn(2, 3).double()
+    assert_matches_cpu(torch.linalg.solve, *arguments, fallback=True)
+
+
 @pytest.mark.parametrize(
     ("name", "row", "form"),
     [

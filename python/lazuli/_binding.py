@@ -127,8 +127,18 @@ def bindings() -> dict[str, Binding]:
     return {name: binding for name, binding in (derived | named).items() if not would_lose_autograd(name)}
 
 
+def _solve_factors_the_transpose() -> bool:
+    """Older releases do so for a contiguous matrix, and their derivative counts on it. The core does not."""
+    if torch.__version__ >= "2.16":
+        return False
+    upper = torch.tensor([[2, 1], [0, 2]], dtype=torch.float32, device="cpu")
+    return not torch.equal(torch.ops.aten._linalg_solve_ex(upper, upper)[1], upper)
+
+
 def install() -> None:
     bound = bindings()
+    if _solve_factors_the_transpose():
+        bound = {name: binding for name, binding in bound.items() if binding.row.name != "_linalg_solve_ex"}
     for name, (row, form) in bound.items():
         _native.call("bind_row", name, row.position, int(form))
     for name in _NEED_A_KERNEL:
