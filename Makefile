@@ -4,9 +4,8 @@ BIN := $(CURDIR)/$(VENV)/bin
 UV := $(BIN)/uv
 UPSTREAM := .venv-upstream
 FASTAI := .venv-fastai
-# The release for `make test-torch`, by default the oldest that is supported.
-TORCH_RELEASE ?= 2.10
-OTHER_TORCH := .venv-torch-$(TORCH_RELEASE)
+# For `make test-torch`. Each gets an environment of its own.
+TORCH_RELEASES ?= 2.10 newest
 export PATH := $(BIN):$(PATH)
 JOBS ?= $(shell nproc)
 
@@ -115,10 +114,12 @@ test-c: $(VENV)/ready
 	$(BIN)/cmake --build build/sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure --parallel 2
 
+# GCC's ThreadSanitizer does not start where addresses are randomized widely, as on recent distributions.
+test-threads: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 test-threads: $(VENV)/ready
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 -DLAZULI_SANITIZE=thread
 	$(BIN)/cmake --build build/threads
-	$(BIN)/ctest --test-dir build/threads --output-on-failure --parallel 2
+	$(FIXED_ADDRESSES) $(BIN)/ctest --test-dir build/threads --output-on-failure --parallel 2
 
 test-python: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -143,13 +144,16 @@ $(FASTAI)/ready: $(VENV)/ready
 	$(UV) pip install --quiet --python $(FASTAI) --group fastai
 	touch $@
 
-test-torch: $(OTHER_TORCH)/ready wheel
-	$(UV) pip install --quiet --python $(OTHER_TORCH) --reinstall-package lazuli-xla build/wheel/*.whl
-	$(OTHER_TORCH)/bin/pytest --numprocesses 2 --dist loadgroup $(QUICK_TESTS) $(TEST_ARGS)
+test-torch: $(addprefix test-torch-,$(TORCH_RELEASES))
 
-$(OTHER_TORCH)/ready: $(VENV)/ready
-	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(OTHER_TORCH)
-	$(UV) pip install --quiet --python $(OTHER_TORCH) 'torch==$(TORCH_RELEASE).*' numpy pytest pytest-xdist
+test-torch-%: .venv-torch-%/ready wheel
+	$(UV) pip install --quiet --python $(<D) --reinstall-package lazuli-xla build/wheel/*.whl
+	PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest --numprocesses 2 --dist loadgroup $(QUICK_TESTS) $(TEST_ARGS)
+
+.PRECIOUS: .venv-torch-%/ready
+.venv-torch-%/ready: $(VENV)/ready
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --upgrade 'torch$(if $(filter-out newest,$*),==$*.*)' numpy pytest pytest-xdist
 	touch $@
 
 # Every OpInfo entry in every dtype. For every sample too: make opinfo OPINFO="--samples 0"

@@ -19,7 +19,7 @@ def mean_by_selecting(losses, is_hard):
 
 
 def mean_by_masking(losses, is_hard):
-    return (losses * is_hard).sum() / is_hard.sum()
+    return losses.where(is_hard, 0).sum() / is_hard.sum()
 
 
 def main():

@@ -30,7 +30,7 @@ def test_any_later_torch_is_tried(version):
 def test_the_oldest_release_is_the_one_that_is_required_and_tested():
     checkout, oldest = Path(__file__).parents[1], "{}.{}".format(*_torch_releases.OLDEST)
     assert f'dependencies = ["torch>={oldest}"' in (checkout / "pyproject.toml").read_text()
-    assert f"TORCH_RELEASE ?= {oldest}\n" in (checkout / "Makefile").read_text()
+    assert f"TORCH_RELEASES ?= {oldest} " in (checkout / "Makefile").read_text()
 
 
 @pytest.mark.jobs

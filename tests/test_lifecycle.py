@@ -186,7 +186,7 @@ def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
         warnings.simplefilter("ignore", lazuli.FallbackWarning)
         model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 2)).to("xla")
         optimizer = torch.optim.Adam(model.parameters())
-        history, losses = torch.zeros(100).to("xla"), []
+        history = torch.zeros(100).to("xla")
 
         def train(steps):
             for step in steps:
@@ -209,7 +209,6 @@ def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
         before, compiles = measure(), metrics.counters()["UncachedCompile"]
         train(range(2000, 20000))
         growth = [late - early for early, late in zip(before, measure())]
-        print(growth)
         allocated, objects, resident, descriptors, threads = growth
         assert metrics.counters()["UncachedCompile"] == compiles and history.cpu().mean() < 0.1
         # The smallest block that malloc gives, lost at each step, would be 576,000 bytes.
