@@ -1,4 +1,4 @@
-# docker build -t lazuli .    For an NVIDIA GPU, add --build-arg EXTRAS=[cuda]
+# docker build -t lazuli .    For an NVIDIA GPU, add --build-arg 'EXTRAS=[cuda]'
 # docker run --rm lazuli      Runs `lazuli doctor`.
 # docker run --rm -v "$PWD:/project" lazuli python train.py
 FROM debian:12-slim

@@ -61,7 +61,7 @@ def test_a_sound_installation_passes_and_an_idle_tpu_plugin_is_not_loaded(tmp_pa
     assert list(found) == list(_checks._CHECKS) and {state for state, _ in found.values()} == {"ok"}
     assert torch.__version__ in found["torch"][1] and "CPU_NUM_DEVICES=2" in found["settings"][1]
     assert f"TPU: {libtpu}" in found["plugins"][1] and found["devices"][1] == "xla:0, xla:1 (cpu)"
-    assert found["program cache"][1].endswith("1 programs, 2 of 8 MiB")
+    assert found["program cache"][1].endswith("2 of 8 MiB, programs: 1")
     assert len(list((tmp_path / "programs").iterdir())) == 1
 
 
@@ -113,6 +113,11 @@ def test_a_plugin_that_crashes(tmp_path):
     plugin = library_that_runs('fputs("no such chip\\n", stderr); abort()', tmp_path / "plugin.so")
     [(topic, text)] = problems(examine(PJRT_LIBRARY_PATH=plugin)).items()
     assert topic == "devices" and "It crashed" in text and "no such chip" in text
+
+
+def test_no_compiler_is_needed_once_the_adapter_is_built(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "none is needed" in _checks._compiler()
 
 
 def test_a_missing_plugin_is_a_problem(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -114,3 +115,12 @@ def test_saving_on_a_file_system_without_unnamed_files(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="pickle"):
         xm.save((item for item in "new"), path)
     assert torch.load(path) == "old" and os.listdir(tmp_path) == ["model.pt"]
+
+
+def test_saving_where_hard_links_are_forbidden(tmp_path):
+    path = tmp_path / "model.pt"
+    path.touch(mode=0o600)
+    with mock.patch("os.link", side_effect=PermissionError):
+        xm.save("new", path)
+    assert torch.load(path) == "new" and path.stat().st_mode & 0o777 == 0o600
+    assert os.listdir(tmp_path) == ["model.pt"]

@@ -59,10 +59,21 @@ def _torch_xla() -> str:
     return f"Lazuli's, at {package}"
 
 
+def _is_adapter_cached() -> bool:
+    from lazuli import _build, _native
+
+    return os.path.exists(_build.cache_folder() / _build.adapter_name(_native.folder()))
+
+
 def _compiler() -> str:
     from lazuli import _build
 
-    command = _build.compiler()
+    try:
+        command = _build.compiler()
+    except ImportError:
+        if _is_adapter_cached():
+            return "none, and none is needed until torch or Lazuli changes"
+        raise
     done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
         raise RuntimeError(f"`{shlex.join(command)} --version` fails. Name a C++20 compiler in CXX.")
@@ -75,10 +86,10 @@ def _require_writable(folder: Path, variable: str) -> None:
 
 
 def _adapter_cache() -> str:
-    from lazuli import _build, _native
+    from lazuli import _build
 
     folder = _build.cache_folder()
-    if not os.path.exists(folder / _build.adapter_name(_native.folder())):
+    if not _is_adapter_cached():
         _require_writable(folder, "LAZULI_CACHE_DIR")
     return str(folder)
 
@@ -92,8 +103,8 @@ def _program_cache() -> str:
     if not is_read_only:
         _require_writable(folder, "XLA_PERSISTENT_CACHE_PATH or LAZULI_CACHE_DIR")
     sizes = [entry.stat().st_size for entry in folder.glob("*.lazuli")]
-    use = f"{len(sizes)} programs, {sum(sizes) / 2**20:.0f} of {most_bytes >> 20} MiB"
-    return f"{folder}: {use}" + (", read-only" if is_read_only else "")
+    use = f"{sum(sizes) / 2**20:.0f} of {most_bytes >> 20} MiB, programs: {len(sizes)}"
+    return f"{folder}, {use}" + (", read-only" if is_read_only else "")
 
 
 def _adapter() -> str:

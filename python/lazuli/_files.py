@@ -3,13 +3,12 @@
 import contextlib
 import os
 import secrets
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-
-_OPEN_FILES = Path("/proc/self/fd")
 
 
 def why_unwritable(folder: Path) -> str | None:
@@ -26,9 +25,27 @@ def why_unwritable(folder: Path) -> str | None:
 def _open_unnamed(folder: Path) -> IO[bytes] | None:
     """A file that vanishes if the process is killed, where the file system has such files."""
     try:
-        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") if _OPEN_FILES.is_dir() else None
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
     except OSError:
         return None
+
+
+def _give_name(unnamed: IO[bytes], path: Path) -> None:
+    descriptor = unnamed.fileno()
+    try:
+        # Python follows the link only if it is given a descriptor, which an absolute path ignores.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+    except OSError:  # There is no /proc, or hard links are forbidden.
+        unnamed.seek(0)
+        with path.open("xb") as copy:
+            os.fchmod(copy.fileno(), stat.S_IMODE(os.fstat(descriptor).st_mode))
+            shutil.copyfileobj(unnamed, copy)
+            _flush(copy)
+
+
+def _flush(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _flush_folder(folder: Path) -> None:
@@ -57,11 +74,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             if path.exists():
                 os.fchmod(opened.fileno(), stat.S_IMODE(path.stat().st_mode))
             yield opened
-            opened.flush()
-            os.fsync(opened.fileno())
+            _flush(opened)
             if unnamed:
-                # Python follows the link only if it is given a descriptor, which an absolute path ignores.
-                os.link(_OPEN_FILES / str(opened.fileno()), draft, src_dir_fd=opened.fileno())
+                _give_name(unnamed, draft)
         draft.replace(path)
         _flush_folder(path.parent)
     except OSError as error:

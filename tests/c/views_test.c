@@ -5,7 +5,13 @@
 #include "device.h"
 #include "tensor/layout.h"
 
-enum { kStorages = 3, kBytes = 240, kRounds = 40, kCopiesPerRound = 12 };
+enum { kStorages = 3, kBytes = 240, kCopiesPerRound = 12 };
+
+#ifdef __SANITIZE_THREAD__
+enum { kRounds = 4 };  // Compiling is slow under it, and every round uses the threads in the same way.
+#else
+enum { kRounds = 40 };
+#endif
 
 static lz_storage *storages[kStorages];
 static uint8_t expected[kStorages][kBytes];
