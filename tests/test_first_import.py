@@ -33,12 +33,28 @@ def test_the_oldest_release_is_the_one_that_is_required_and_tested():
     assert f"TORCH_RELEASES ?= {oldest} " in (checkout / "Makefile").read_text()
 
 
+# Stands in for the compiler, which takes long. It writes the real adapter once all eight have the lock open.
+SLOW_COMPILER = """
+until [ "$1" = -o ]; do shift; done
+lock="${2%.*.partial}.lock"
+until [ "$(find /proc/[0-9]*/fd -lname "$lock" 2>/dev/null | wc -l)" -ge 8 ]; do sleep 1; done
+cp "$ADAPTER" "$2"
+"""
+
+
 @pytest.mark.jobs
 def test_eight_processes_build_the_adapter_once_without_a_writable_home(tmp_path):
-    """One test, because the real adapter takes long to build."""
-    home, temporary = tmp_path / "a file", tmp_path / "tmp"
-    home.touch(), temporary.mkdir()
-    environment = environment_with({**NO_CHOSEN_FOLDERS, "HOME": home, "TMPDIR": temporary})
+    home, temporary, compiler = tmp_path / "a file", tmp_path / "tmp", tmp_path / "compiler"
+    home.touch(), temporary.mkdir(), compiler.write_text(SLOW_COMPILER)
+    environment = environment_with(
+        {
+            **NO_CHOSEN_FOLDERS,
+            "HOME": home,
+            "TMPDIR": temporary,
+            "CXX": f"timeout 300 sh {compiler}",
+            "ADAPTER": _build.adapter_library(_native.folder()),
+        }
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     runs = [subprocess.Popen([sys.executable, "-c", COMPUTE], env=environment, **pipes) for _ in range(8)]
     results, notices = zip(*(run.communicate(timeout=600) for run in runs), strict=True)

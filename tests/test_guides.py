@@ -1,4 +1,4 @@
-"""What a newcomer is told to run: the notebook, the troubleshooting page's example, and the Dockerfile."""
+"""What a newcomer is told to run: the notebook, the guides' examples, and the Dockerfile."""
 
 import re
 import subprocess
@@ -7,9 +7,14 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from example_runs import accuracy, assert_stayed_on_the_device, stripes, write_idx
+from torch.utils.data import DataLoader, TensorDataset
 
+import torch_xla
 import torch_xla.debug.metrics as met
+import torch_xla.distributed.parallel_loader as pl
+from lazuli import _torch_releases
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -56,3 +61,18 @@ def test_the_dockerfile_copies_what_a_build_needs():
     allowed = {line[1:] for line in (CHECKOUT / ".dockerignore").read_text().splitlines() if line[0] == "!"}
     assert copied == allowed and all((CHECKOUT / source).exists() for source in copied)
     assert copied >= {"adapter", "cmake", "include", "python", "src", "CMakeLists.txt", "pyproject.toml"}
+
+
+def test_the_dockerfile_installs_the_newest_torch_that_was_tested():
+    newest = "{}.{}".format(*_torch_releases.NEWEST_TESTED)
+    assert f"ARG TORCH=torch=={newest}.*\n" in (CHECKOUT / "Dockerfile").read_text()
+
+
+def test_the_loop_of_the_guide_settles_and_reads_once(capsys):
+    source = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs" / "fast-programs.md").read_text(), re.DOTALL)[1]
+    model, data = torch.nn.Linear(4, 2).to("xla"), TensorDataset(torch.randn(700, 4), torch.arange(700) % 2)
+    names = {"torch": torch, "pl": pl, "DataLoader": DataLoader, "loss_fn": torch.nn.functional.cross_entropy}
+    torch_xla.sync(), met.clear_all()
+    exec(source, names | {"model": model, "data": data, "optimizer": torch.optim.SGD(model.parameters())})
+    assert 0.5 < float(capsys.readouterr().out) < 1.5
+    assert met.metric_data("CompileTime")[0] <= 2 and met.metric_data("TransferFromDeviceTime")[0] == 1

@@ -203,12 +203,11 @@ def test_a_folder_that_goes_during_the_run_costs_only_the_page(profile, tmp_path
 
 
 def test_a_write_that_fails_halfway_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(path, contents):
-        path.write_text("half")
+    def fill_the_disk(descriptor):
         raise OSError("no space")
 
     (page := tmp_path / "page.html").write_text("old")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         files.write(page, b"new")
     assert list(tmp_path.iterdir()) == [page] and page.read_text() == "old"

@@ -66,8 +66,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
         return
     path = Path(os.path.realpath(path))
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with (unnamed := _open_unnamed(path.parent)) or draft.open("xb") as opened:

@@ -30,7 +30,10 @@ def save(
     if master_only and (here.rank if global_master else here.local_rank) != 0:
         return
     if isinstance(file_or_path, (str, os.PathLike)):
-        with _files.replacing(Path(file_or_path)) as file:
+        path = Path(file_or_path)
+        if not (folder := path.resolve().parent).is_dir():
+            raise FileNotFoundError(f"cannot save {path}: the folder {folder} does not exist")
+        with _files.replacing(path) as file:
             save(data, file, master_only=False)
         return
     to_host = HostCopier()
