@@ -43,7 +43,7 @@ def test_the_profile_of_mnist_names_the_slow_lines_and_the_cure_keeps_the_loss(t
         script = CHECKOUT / "examples" / "profile_mnist.py"
         command = [sys.executable, "-m", "lazuli", "profile", script, tmp_path, "--steps", "6", *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=True)
-        sections = {part.partition(".")[0]: part for part in done.stderr.split("\n\n")}
+        sections = {part.partition(".")[0]: part for part in done.stdout.split("\n\n")}
         return float(re.search(r"Mean loss: (\S+)", done.stdout)[1]), sections
 
     (slow_loss, slow), (mended_loss, mended) = profile(), profile("--mended")

@@ -5,8 +5,6 @@ import subprocess
 import sys
 import textwrap
 
-import pytest
-
 PRELUDE = """
 import os, signal, sys, threading
 import pytest, torch
@@ -159,59 +157,3 @@ def test_exit_with_work_in_flight_keeps_the_output_and_the_status():
         exit_code=3,
     )
     assert done.stdout == "last words"
-
-
-@pytest.mark.jobs
-def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
-    """Each step has a new batch, new numbers and a new window, and some read, save or fall back."""
-    run_program("""
-        import ctypes, gc, io, warnings
-        import torch_xla, torch_xla.core.xla_model as xm
-        from torch import nn
-
-        class Heap(ctypes.Structure):
-            _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-        mallinfo2 = ctypes.CDLL(None).mallinfo2
-        mallinfo2.restype = Heap
-
-        def measure():
-            torch_xla.sync(wait=True), gc.collect()
-            heap = mallinfo2().counts
-            with open("/proc/self/statm") as pages:
-                resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-            descriptors, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
-            return heap[4] + heap[7], sys.getallocatedblocks(), resident, descriptors, threads
-
-        warnings.simplefilter("ignore", lazuli.FallbackWarning)
-        model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 2)).to("xla")
-        optimizer = torch.optim.Adam(model.parameters())
-        history = torch.zeros(100).to("xla")
-
-        def train(steps):
-            for step in steps:
-                optimizer.param_groups[0]["lr"] = 1e-2 / (1 + step / 1000)
-                labels = torch.randint(2, (8,))
-                images = torch.randn(8, 1, 8, 8) + labels.view(8, 1, 1, 1)
-                optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(images.to("xla")), labels.to("xla"))
-                loss.backward()
-                optimizer.step()
-                history[step % 100] = loss.detach()
-                torch_xla.sync()
-                if step % 10 == 0:
-                    assert loss.item() >= 0
-                if step % 100 == 99:
-                    torch.histogram(history, 2)
-                    xm.save(model.state_dict(), io.BytesIO())
-
-        train(range(2000))
-        before, compiles = measure(), metrics.counters()["UncachedCompile"]
-        train(range(2000, 20000))
-        growth = [late - early for early, late in zip(before, measure())]
-        allocated, objects, resident, descriptors, threads = growth
-        assert metrics.counters()["UncachedCompile"] == compiles and history.cpu().mean() < 0.1
-        # The smallest block that malloc gives, lost at each step, would be 576,000 bytes.
-        assert allocated < 200_000 and objects < 1000 and resident < 8 << 20, growth
-        assert descriptors == threads == 0, growth
-    """)

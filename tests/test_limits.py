@@ -1,5 +1,10 @@
 """What docs/limits.md states: the largest of each thing works, and one more is refused at its own line."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,3 +81,15 @@ def test_pending_nodes_are_bounded_by_ending_the_step():
         if size == 45_000:
             assert (met.counter_value("CappedStep") or 0) == capped
     assert met.counter_value("CappedStep") == capped + 1 and kept.tolist() == [3]
+
+
+@pytest.mark.jobs
+def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
+    command = [sys.executable, Path(__file__).with_name("long_run.py")]
+    gained = json.loads(subprocess.check_output(command, timeout=900))
+    print(gained)
+    assert gained["loss"] < 0.1
+    assert gained["compiles"] == gained["descriptors"] == gained["threads"] == 0
+    # The smallest block that malloc gives, lost at each step, would be 576,000 bytes.
+    assert gained["allocated_bytes"] < 200_000 and gained["python_objects"] < 1000
+    assert gained["resident_bytes"] < 8 << 20
