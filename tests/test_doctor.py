@@ -41,7 +41,19 @@ def library_that_runs(statement, path):
     """A shared library that runs the C statement as it is loaded."""
     path.parent.mkdir(exist_ok=True)
     source = f"__attribute__((constructor)) static void on_load(void) {{ {statement}; }}"
-    command = ["cc", "-shared", "-fPIC", "-include", "stdio.h", "-include", "stdlib.h", "-xc", "-", "-o", path]
+    command = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-include",
+        "stdio.h",
+        "-include",
+        "stdlib.h",
+        "-xc",
+        "-",
+        "-o",
+        path,
+    ]
     subprocess.run(command, input=source, text=True, check=True)
     return path
 
@@ -84,7 +96,9 @@ def test_each_of_several_faults_gets_its_own_cure(tmp_path):
         "plugin in use": "it can be CPU, CUDA, TPU",
         "adapter": "LAZULI_CACHE_DIR",
     }
-    assert {topic: cures[topic] in text for topic, text in problems(found).items()} == dict.fromkeys(cures, True)
+    assert {topic: cures[topic] in text for topic, text in problems(found).items()} == dict.fromkeys(
+        cures, True
+    )
     assert found["devices"][0] == found["program"][0] == "skipped"
 
 
@@ -93,7 +107,10 @@ def test_each_of_several_faults_gets_its_own_cure(tmp_path):
     [
         ("__version__ = '2.9.0'", 'pip install "torch>=2.10"'),
         ("raise OSError('libtorch.so is missing')", "libtorch.so is missing"),
-        ("import os; print('last words', flush=True); os.abort()", "It crashed: Aborted. Install torch again."),
+        (
+            "import os; print('last words', flush=True); os.abort()",
+            "It crashed: Aborted. Install torch again.",
+        ),
         ("import os; os._exit(0)", "It exited early."),
     ],
 )

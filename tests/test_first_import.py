@@ -17,7 +17,10 @@ NO_CHOSEN_FOLDERS = dict.fromkeys(["LAZULI_CACHE_DIR", "XDG_CACHE_HOME", "XLA_PE
 def test_an_old_torch_is_refused_before_anything_is_built(tmp_path):
     source = "import torch; torch.__version__ = '2.9.1+cpu'; import torch_xla"
     last_line = run_python(source, exit_code=1, LAZULI_CACHE_DIR=tmp_path).stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError") and 'torch 2.9.1+cpu. Run `pip install "torch>=2.10"`' in last_line
+    assert (
+        last_line.startswith("ImportError")
+        and 'torch 2.9.1+cpu. Run `pip install "torch>=2.10"`' in last_line
+    )
     assert list(tmp_path.iterdir()) == []
 
 

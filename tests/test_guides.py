@@ -69,7 +69,9 @@ def test_the_dockerfile_installs_the_newest_torch_that_was_tested():
 
 
 def test_the_loop_of_the_guide_settles_and_reads_once(capsys):
-    source = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs" / "fast-programs.md").read_text(), re.DOTALL)[1]
+    source = re.search(
+        r"```python\n(.*?)```", (CHECKOUT / "docs" / "fast-programs.md").read_text(), re.DOTALL
+    )[1]
     model, data = torch.nn.Linear(4, 2).to("xla"), TensorDataset(torch.randn(700, 4), torch.arange(700) % 2)
     names = {"torch": torch, "pl": pl, "DataLoader": DataLoader, "loss_fn": torch.nn.functional.cross_entropy}
     torch_xla.sync(), met.clear_all()

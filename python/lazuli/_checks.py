@@ -37,7 +37,9 @@ def _torch() -> str:
     try:
         import torch
     except Exception as error:
-        raise RuntimeError(f"It does not import: {error}\nRun `pip install --force-reinstall torch`.") from None
+        raise RuntimeError(
+            f"It does not import: {error}\nRun `pip install --force-reinstall torch`."
+        ) from None
     _torch_releases.check(torch.__version__)
     is_untested = _torch_releases.advice_if_untested(torch.__version__)
     return f"{torch.__version__} at {Path(torch.__file__).parent}" + (", untested" if is_untested else "")

@@ -20,7 +20,8 @@ lz_status lz_device_of(const lz_storage *storage, lz_device **out_device) {
 static lz_status check_bytes(int64_t bytes) {
   if (bytes >= 0 && bytes <= LZ_MAX_BYTES) return NULL;
   return lz_status_create(bytes < 0 ? LZ_INVALID_ARGUMENT : LZ_OUT_OF_MEMORY,
-                          "a storage cannot have %" PRId64 " bytes: the xla device supports up to 2^52", bytes);
+                          "a storage cannot have %" PRId64 " bytes: the xla device supports up to 2^52",
+                          bytes);
 }
 
 // An expanded tensor can outgrow its storage. The graph checks an operator's, but a copy may bypass it.

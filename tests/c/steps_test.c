@@ -187,7 +187,8 @@ static void test_sizes_past_the_limits_are_refused(void) {
   lz_request request = {(lz_arg[]){{LZ_ARG_TENSOR, .tensor = expanded}, number_arg(2)}, 2};
   CHECK_FAILS(lz_op_call(lz_op_find("mul", "Tensor"), &request, &outputs), LZ_OUT_OF_MEMORY, "up to 2^48");
   expanded.rank = LZ_MAX_RANK + 1;
-  CHECK_FAILS(lz_tensor_upload(&expanded, &(float){1}, strides), LZ_INVALID_ARGUMENT, "at most 16 dimensions");
+  CHECK_FAILS(lz_tensor_upload(&expanded, &(float){1}, strides), LZ_INVALID_ARGUMENT,
+              "at most 16 dimensions");
   lz_outputs_release(&outputs);
   lz_storage_release(storage);
 }

@@ -13,7 +13,8 @@ static _Atomic(lz_storage *) handed_over;
 static atomic_int finished_workers;
 
 static lz_output upload_filled(int device, int64_t rows, int64_t columns, float value) {
-  lz_output matrix = {NULL, LZ_F32, 2, rows * columns * (int64_t)sizeof(float), {rows, columns}, {columns, 1}};
+  lz_output matrix = {NULL,        LZ_F32, 2, rows * columns * (int64_t)sizeof(float), {rows, columns},
+                      {columns, 1}};
   float *values = lz_alloc((size_t)matrix.bytes);
   for (int64_t i = 0; i < rows * columns; i++) values[i] = value;
   CHECK_OK(lz_storage_create(device, matrix.bytes, &matrix.storage));
@@ -68,7 +69,8 @@ static void look_on(int turn) {
   static lz_site site;
   lz_trace_take(events, LZ_COUNT_OF(events), &(int64_t){0});
   for (int i = 0; lz_site_at(i, &site); i++) CHECK(site.count > 0);
-  CHECK(metric_count("ExecuteTime") <= lz_runtime_step_count() + 2);  // A device counts a step as it queues it.
+  CHECK(metric_count("ExecuteTime") <=
+        lz_runtime_step_count() + 2);  // A device counts a step as it queues it.
 
   lz_tensor tensor = lz_output_tensor(&tally);
   char *text = NULL;
