@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_matches_cpu, randn
+from programs import environment_with
 
 import torch_xla
 import torch_xla.debug.metrics as met
@@ -86,7 +87,9 @@ def test_pending_nodes_are_bounded_by_ending_the_step():
 @pytest.mark.jobs
 def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
     command = [sys.executable, Path(__file__).with_name("long_run.py")]
-    gained = json.loads(subprocess.check_output(command, timeout=900))
+    # Freed blocks in a thread's cache count as in use, and their number wanders.
+    environment = environment_with({"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"})
+    gained = json.loads(subprocess.check_output(command, env=environment, timeout=900))
     print(gained)
     assert gained["loss"] < 0.1
     assert gained["compiles"] == gained["descriptors"] == gained["threads"] == 0
