@@ -4,6 +4,8 @@ BIN := $(CURDIR)/$(VENV)/bin
 UV := $(BIN)/uv
 UPSTREAM := .venv-upstream
 FASTAI := .venv-fastai
+# For `make test-torch`. Each gets an environment of its own.
+TORCH_RELEASES ?= 2.10 newest
 export PATH := $(BIN):$(PATH)
 JOBS ?= $(shell nproc)
 
@@ -15,6 +17,8 @@ C_FILES ?= $(shell find adapter bench include src tests -name '*.[ch]' -o -name 
 CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DLAZULI_TESTS=ON
 DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
   self_writes))
+# Those that depend most on torch's own code.
+QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile))
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 
 # The device for `make test-device` and `make bench`.
@@ -26,7 +30,8 @@ SITE := $(CURDIR)/build/site
 DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
   $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
 
-.PHONY: build build-for-device test-device demo bench format lint lint-c lint-python opinfo test test-c test-python test-examples test-jobs test-fastai test-install
+.PHONY: build build-for-device wheel test-device demo bench format lint lint-c lint-python opinfo test test-c \
+  test-threads test-python test-examples test-jobs test-fastai test-torch test-install
 
 .DELETE_ON_ERROR:
 
@@ -39,6 +44,10 @@ build: $(VENV)/ready
 	$(UV) pip install --quiet --python $(VENV) --no-build-isolation --no-deps --reinstall-package lazuli-xla \
 	  --config-setting build-dir=build/release --editable .
 	ln -sf build/release/compile_commands.json .
+
+wheel: $(VENV)/ready
+	$(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
+	  --config-setting build-dir=build/release --out-dir build/wheel
 
 ifdef HAS_CUDA_PLUGIN
 # Without the CPU plugin's wheel, PJRT_INCLUDE_DIR must name a folder that has pjrt_c_api.h.
@@ -105,6 +114,13 @@ test-c: $(VENV)/ready
 	$(BIN)/cmake --build build/sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure --parallel 2
 
+# GCC's ThreadSanitizer does not start where addresses are randomized widely, as on recent distributions.
+test-threads: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+test-threads: $(VENV)/ready
+	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 -DLAZULI_SANITIZE=thread
+	$(BIN)/cmake --build build/threads
+	$(FIXED_ADDRESSES) $(BIN)/ctest --test-dir build/threads --output-on-failure --parallel 2
+
 test-python: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
@@ -119,15 +135,25 @@ test-jobs: build
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m jobs
 
 # fastai needs an older torch, so it has its own environment, which gets Lazuli as a wheel.
-test-fastai: $(FASTAI)/ready
-	$(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
-	  --config-setting build-dir=build/release --out-dir build/fastai
-	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/fastai/*.whl
+test-fastai: $(FASTAI)/ready wheel
+	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/wheel/*.whl
 	$(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
 
 $(FASTAI)/ready: $(VENV)/ready
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(FASTAI)
 	$(UV) pip install --quiet --python $(FASTAI) --group fastai
+	touch $@
+
+test-torch: $(addprefix test-torch-,$(TORCH_RELEASES))
+
+test-torch-%: .venv-torch-%/ready wheel
+	$(UV) pip install --quiet --python $(<D) --reinstall-package lazuli-xla build/wheel/*.whl
+	PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest --numprocesses 2 --dist loadgroup $(QUICK_TESTS) $(TEST_ARGS)
+
+.PRECIOUS: .venv-torch-%/ready
+.venv-torch-%/ready: $(VENV)/ready
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --upgrade 'torch$(if $(filter-out newest,$*),==$*.*)' numpy pytest pytest-xdist
 	touch $@
 
 # Every OpInfo entry in every dtype. For every sample too: make opinfo OPINFO="--samples 0"

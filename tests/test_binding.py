@@ -38,14 +38,26 @@ def autograd_nodes(tensor):
 
 # ---- The operator table ----
 
+# The oldest supported torch lacks these.
+NEWER_OPERATORS = {"_upsample_inter_area2d", "_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
+
 
 def test_every_named_overload_exists_once_and_keeps_its_autograd():
     named = [(row.name, overload) for row in _binding.rows() for overload in row.overloads]
     assert len(named) == len(set(named)) > 50
+    if torch.__version__ < "2.16":
+        named = [(name, overload) for name, overload in named if name not in NEWER_OPERATORS]
     assert [pair for pair in named if pair[1] not in _binding.schemas(pair[0])] == []
     names = [_binding.full_name(_binding.schemas(name)[overload]) for name, overload in named]
     assert [name for name in names if _binding.would_lose_autograd(name)] == []
     assert _binding.would_lose_autograd("linear")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_factors_that_solve_saves_are_those_that_this_torchs_derivative_expects(transposed):
+    matrix = torch.tensor([[1.0, 5], [-2, 3]], dtype=torch.float64)
+    arguments = matrix.T if transposed else matrix, randn(2, 3).double()
+    assert_matches_cpu(torch.linalg.solve, *arguments, fallback=True)
 
 
 @pytest.mark.parametrize(
