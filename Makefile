@@ -13,7 +13,7 @@ JOBS ?= $(shell nproc)
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
 # To check only some: make lint-c C_FILES="src/base/hash.c"
-C_FILES ?= $(shell find adapter bench include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.inc' 2>/dev/null)
+C_FILES ?= $(shell find adapter bench examples include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.inc' 2>/dev/null)
 CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DLAZULI_TESTS=ON
 DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
   self_writes))
@@ -161,5 +161,5 @@ opinfo: build
 	$(BIN)/python tests/opinfo --dtypes all --jobs $(JOBS) --table docs/operators.md $(OPINFO)
 
 # Builds the distributions and installs them with pip, so it needs the package index.
-test-install: $(VENV)/ready
-	$(BIN)/pytest --noconftest -m install tests/test_install.py
+test-install: build
+	$(BIN)/pytest --noconftest -m install tests/test_install.py tests/test_install_c.py
