@@ -76,7 +76,6 @@ class TraceEvent(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_status_release": (None, ctypes.c_void_p),
     "lz_status_message": (ctypes.c_char_p, ctypes.c_void_p),
-    "lz_device_count": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_int)),
     "lz_runtime_configure": (ctypes.c_void_p, ctypes.POINTER(RuntimeOptions)),
     "lz_runtime_set_disk_cache": (None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool),
     "lz_runtime_forget_programs": (None,),

@@ -80,8 +80,7 @@ static lz_status start(void) {
   const char *advice = runtime.options.missing_plugin_advice;
   if (!runtime.options.plugin_path)
     return lz_status_create(LZ_UNAVAILABLE, "%s", advice ? advice : "no PJRT plugin is configured");
-  if (!runtime.client)
-    LZ_TRY(lz_client_create_expecting(&runtime.options, &runtime.expected, &runtime.client));
+  if (!runtime.client) LZ_TRY(lz_client_create(&runtime.options, &runtime.expected, &runtime.client));
   lz_precision_read_environment();
   bool is_tuned = lz_client_is_cpu(runtime.client) && lz_env_flag("LAZULI_CPU_KERNELS", true);
   if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));

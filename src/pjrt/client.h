@@ -11,15 +11,14 @@ typedef struct PJRT_Buffer lz_buffer;
 typedef struct PJRT_Event lz_event;
 typedef struct PJRT_LoadedExecutable lz_executable;
 
-// A client lasts as long as the process, because a plugin cannot be unloaded.
-LZ_MUST_USE lz_status lz_client_create(const lz_runtime_options *options, lz_client **out_client);
 // As lz_runtime_expect describes. An empty platform is any.
 typedef struct lz_expectation {
   char platform[32], version[32];
 } lz_expectation;
 
-LZ_MUST_USE lz_status lz_client_create_expecting(const lz_runtime_options *options,
-                                                 const lz_expectation *expected, lz_client **out_client);
+// A client lasts as long as the process, because a plugin cannot be unloaded.
+LZ_MUST_USE lz_status lz_client_create(const lz_runtime_options *options, const lz_expectation *expected,
+                                       lz_client **out_client);
 int lz_client_device_count(const lz_client *client);
 const char *lz_client_platform(const lz_client *client);
 bool lz_client_is_cpu(const lz_client *client);

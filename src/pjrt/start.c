@@ -147,12 +147,8 @@ static lz_status find_devices(lz_client *client) {
   return NULL;
 }
 
-lz_status lz_client_create(const lz_runtime_options *options, lz_client **out_client) {
-  return lz_client_create_expecting(options, &(lz_expectation){0}, out_client);
-}
-
-lz_status lz_client_create_expecting(const lz_runtime_options *options, const lz_expectation *expected,
-                                     lz_client **out_client) {
+lz_status lz_client_create(const lz_runtime_options *options, const lz_expectation *expected,
+                           lz_client **out_client) {
   lz_client *client = lz_alloc(sizeof(lz_client));  // The plugin keeps the address of its store.
   void *library = NULL;
   lz_status status = lz_client_load_plugin(options->plugin_path, client, &library);

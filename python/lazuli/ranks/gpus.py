@@ -6,9 +6,8 @@ import os
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from lazuli import _native
-from lazuli.ranks import calls, jobs
+from lazuli.ranks import jobs
 
-_MOST_PROCESSES = 128  # LZ_MAX_DEVICES
 _NO_VALUE, _UNREACHABLE = -1, -2  # As in lazuli.h.
 
 # The plugin may call these for as long as the process lives.
@@ -47,9 +46,8 @@ def choose_and_join(options: _native.RuntimeOptions, identifiers: list[str]) -> 
     here = job.place
     options.has_one_gpu, options.gpu = True, here.local_rank % len(identifiers)
     mine = identifiers[options.gpu] + os.environ.get("NCCL_HOSTID", "")
-    everyone = tuple(range(here.size))
-    with job.meet(calls.describe("the start of the GPUs"), everyone, everyone) as transport:
-        job.has_joined_devices = len(set(transport.exchange(mine.encode()))) == here.size <= _MOST_PROCESSES
+    with jobs.meet_all_processes("the start of the GPUs") as transport:
+        job.has_joined_devices = len(set(transport.exchange(mine.encode()))) == here.size <= jobs.MOST_JOINED
     if job.has_joined_devices:
         options.store = callbacks_for(PrefixStore("pjrt", job.store()))
         options.process_index, options.process_count = here.rank, here.size

@@ -13,12 +13,15 @@ from torch._C._distributed_c10d import Store
 
 from lazuli import runtime
 from lazuli.ranks import place, store
-from lazuli.ranks.calls import Call, Ranks, name_ranks
+from lazuli.ranks.calls import Call, Ranks, describe, name_ranks
 from lazuli.ranks.processes import ProcessJob
 from lazuli.ranks.threads import ThreadJob
 from lazuli.ranks.transport import Alone, Transport
 
 Groups = Sequence[Sequence[int]]
+
+# The most processes whose devices the core can join: LZ_MAX_DEVICES.
+MOST_JOINED = 128
 
 # Names the process that is the rank, for its children, which inherit the rank's variables.
 _RANK_PID = "LAZULI_RANK_PID"
@@ -47,6 +50,13 @@ def of_process() -> ProcessJob:
 
 def current() -> ProcessJob | ThreadJob:
     return _thread.job or of_process()
+
+
+def meet_all_processes(purpose: str) -> contextlib.AbstractContextManager[Transport]:
+    """For starting the accelerators, which is no collective of the user's."""
+    job = of_process()
+    everyone = tuple(range(job.place.size))
+    return job.meet(describe(purpose), everyone, everyone)
 
 
 def start_process(given: place.Place, shared: Store | None) -> ProcessJob:
