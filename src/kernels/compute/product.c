@@ -16,6 +16,7 @@ enum {
   GATHER_ROWS = 32,
   GATHER_COLS = 128,
   FEW_ROWS = 48,
+  PACK_AHEAD = 8,
 };
 
 void lz_nest_offsets(const lz_nest *axis, int64_t first, int64_t count, int64_t *out_offsets) {
@@ -163,8 +164,9 @@ static void pack_strip(lz_multiply_args *block, float *to, int64_t *rows, const 
   for (int64_t k = 0; k < depth; k++) {
     const float *from = block->a + block->a_cols[k];
     float *step = to + k * LZ_TILE_ROWS;
-    const float *ahead = block->a + block->a_cols[lz_min64(k + 8, depth - 1)] + rows[0];
+    const float *ahead = block->a + block->a_cols[lz_min64(k + PACK_AHEAD, depth - 1)] + rows[0];
     for (int64_t i = 0; i < block->rows; i += 16) __builtin_prefetch(ahead + i);
+    __builtin_prefetch(ahead + block->rows - 1);  // A strip seldom starts on a cache line.
     for (int64_t tile = 0; tile < whole_tiles; tile++) {
       memcpy(step + tile * tile_floats, from + rows[0] + tile * LZ_TILE_ROWS, sizeof(float[LZ_TILE_ROWS]));
     }
