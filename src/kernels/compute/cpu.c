@@ -8,25 +8,47 @@
 // Waking a thread costs tens of microseconds, so each must bring more than that.
 static const double CYCLES_FOR_A_THREAD = 1e5;
 
+// A run of neighbouring tasks, with the scratch memory of the thread that starts on them.
+typedef struct {
+  _Alignas(LZ_CACHE_LINE) atomic_int_fast64_t next_task;
+  int64_t end_task;
+  atomic_bool is_taken;
+} seat;
+
 // On the heap and counted, because a helper may start after the caller has returned. By then no task is left,
 // so it touches nothing but these counters.
 typedef struct {
   lz_job job;
   float *scratch;
-  atomic_int_fast64_t next_task, finished_tasks, next_seat, references;
+  int64_t seat_count, seat_floats;
+  atomic_int_fast64_t finished_tasks, references;
+  seat seats[];
 } shared_job;
 
 static void release(shared_job *shared) {
   if (atomic_fetch_sub(&shared->references, 1) == 1) free(shared);
 }
 
+// A core gets the same part of one array after another, and so finds its inputs in its own caches. Cores that
+// share no cache, as on different chiplets, would otherwise spend a fifth of a step on fetching them.
+static int64_t take_seat(shared_job *shared) {
+  int64_t index = lz_max64(0, sched_getcpu()) % shared->seat_count;
+  while (atomic_exchange(&shared->seats[index].is_taken, true)) index = (index + 1) % shared->seat_count;
+  return index;
+}
+
+// Its own seat's first, then whatever the others have left.
 static void take_tasks(shared_job *shared) {
   const lz_job *job = &shared->job;
-  const int64_t seat = atomic_fetch_add(&shared->next_seat, 1);
-  for (int64_t task; (task = atomic_fetch_add(&shared->next_task, 1)) < job->tasks;) {
-    job->run(job->context, task, shared->scratch ? shared->scratch + seat * job->scratch_floats : NULL);
-    atomic_fetch_add(&shared->finished_tasks, 1);
+  const int64_t own = take_seat(shared);
+  int64_t finished = 0;
+  for (int64_t i = 0; i < shared->seat_count; i++) {
+    seat *from = &shared->seats[(own + i) % shared->seat_count];
+    if (atomic_load(&from->next_task) >= from->end_task) continue;  // Reading leaves the line shared.
+    for (int64_t task; (task = atomic_fetch_add(&from->next_task, 1)) < from->end_task; finished++)
+      job->run(job->context, task, shared->scratch ? shared->scratch + own * shared->seat_floats : NULL);
   }
+  atomic_fetch_add(&shared->finished_tasks, finished);
 }
 
 static void help(void *shared) {
@@ -34,8 +56,19 @@ static void help(void *shared) {
   release(shared);
 }
 
-static void run_shared(const lz_cpu *cpu, shared_job *shared, int64_t threads) {
-  for (int64_t i = 1; i < threads; i++) {
+static shared_job *share(const lz_job *job, int64_t threads, float *scratch) {
+  shared_job *shared = aligned_alloc(LZ_CACHE_LINE, sizeof *shared + (size_t)threads * sizeof(seat));
+  if (!shared) return NULL;
+  *shared = (shared_job){.job = *job, .scratch = scratch, .seat_count = threads, .references = 1};
+  // Spread over the whole block, the seats lie where they did in the last job that had it.
+  if (scratch) shared->seat_floats = lz_scratch_spread(scratch, threads, job->scratch_floats);
+  for (int64_t i = 0; i < threads; i++)
+    shared->seats[i] = (seat){i * job->tasks / threads, (i + 1) * job->tasks / threads, false};
+  return shared;
+}
+
+static void run_shared(const lz_cpu *cpu, shared_job *shared) {
+  for (int64_t i = 1; i < shared->seat_count; i++) {
     atomic_fetch_add(&shared->references, 1);
     if (!cpu->schedule(cpu->pool, help, shared)) atomic_fetch_sub(&shared->references, 1);
   }
@@ -55,11 +88,9 @@ bool lz_cpu_run(const lz_cpu *cpu, const lz_job *job) {
   float *scratch = floats ? lz_scratch_acquire(threads * floats) : NULL;
   if (floats && !scratch) return false;
 
-  shared_job *shared = threads > 1 ? malloc(sizeof *shared) : NULL;
+  shared_job *shared = threads > 1 ? share(job, threads, scratch) : NULL;
   if (shared) {
-    *shared = (shared_job){.job = *job, .scratch = scratch, .references = 1};
-    shared->job.scratch_floats = floats;
-    run_shared(cpu, shared, threads);
+    run_shared(cpu, shared);
   } else {
     for (int64_t task = 0; task < job->tasks; task++) job->run(job->context, task, scratch);
   }

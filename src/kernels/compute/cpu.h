@@ -13,6 +13,8 @@
 #include "base/memory.h"
 #include "kernels/simd/simd.h"
 
+enum { LZ_CACHE_LINE = 64 };
+
 typedef struct {
   const lz_simd *simd;
   int64_t threads;  // How many may work on one kernel, the caller among them.
@@ -40,6 +42,9 @@ int64_t lz_cpu_threads_for(const lz_cpu *cpu, double cycles);
 // a repeated step neither allocates nor faults. Release accepts NULL.
 float *lz_scratch_acquire(int64_t floats);
 void lz_scratch_release(float *scratch);
+// Cuts scratch that was acquired for `parts` times `floats`, each rounded up to whole vectors, into parts as
+// far apart as its block allows. Returns their distance.
+int64_t lz_scratch_spread(float *scratch, int64_t parts, int64_t floats);
 
 static inline int64_t lz_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t lz_round_up(int64_t a, int64_t step) { return lz_ceil_div(a, step) * step; }

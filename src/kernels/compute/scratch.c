@@ -13,12 +13,12 @@
 #define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
 #endif
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { HUGE_PAGE = 2 << 20 };
 
 typedef struct block {
   struct block *next;
   size_t capacity;  // In bytes.
-  _Alignas(CACHE_LINE) float data[];
+  _Alignas(LZ_CACHE_LINE) float data[];
 } block;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -37,7 +37,7 @@ static block *take_idle(size_t bytes) {
 
 static block *create_block(size_t bytes) {
   // Huge pages spare the TLB, and spread a packed matrix evenly over the cache's sets.
-  const size_t alignment = bytes >= HUGE_PAGE / 8 ? HUGE_PAGE : CACHE_LINE;
+  const size_t alignment = bytes >= HUGE_PAGE / 8 ? HUGE_PAGE : LZ_CACHE_LINE;
   const size_t size = (sizeof(block) + bytes + alignment - 1) / alignment * alignment;
   block *created = aligned_alloc(alignment, size);
   if (!created) return NULL;
@@ -62,9 +62,20 @@ float *lz_scratch_acquire(int64_t floats) {
   return found->data;
 }
 
+static block *block_of(float *scratch) { return (block *)((char *)scratch - offsetof(block, data)); }
+
+int64_t lz_scratch_spread(float *scratch, int64_t parts, int64_t floats) {
+  const size_t capacity = block_of(scratch)->capacity;
+  const int64_t distance = (int64_t)(capacity / sizeof(float)) / parts / LZ_MAX_LANES * LZ_MAX_LANES;
+  ASAN_POISON_MEMORY_REGION(scratch, capacity);
+  for (int64_t i = 0; i < parts; i++)
+    ASAN_UNPOISON_MEMORY_REGION(scratch + i * distance, lz_float_bytes(lz_round_up(floats, LZ_MAX_LANES)));
+  return distance;
+}
+
 void lz_scratch_release(float *scratch) {
   if (!scratch) return;
-  block *released = (block *)((char *)scratch - offsetof(block, data));
+  block *released = block_of(scratch);
   pthread_mutex_lock(&lock);
   block **link = &idle;
   while (*link && (*link)->capacity < released->capacity) link = &(*link)->next;
