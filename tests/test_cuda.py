@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_matches_cpu, no_fallback, randn
+from programs import run_python
 from torch import nn
 
 import lazuli.runtime
@@ -19,13 +18,6 @@ from lazuli import _plugins
 from torch_xla.utils import dlpack
 
 pytestmark = pytest.mark.skipif(_plugins.platform() != "CUDA", reason="needs PJRT_DEVICE=CUDA and a GPU")
-
-
-def run_script(script, *args, **environment):
-    command = [sys.executable, "-c", script, *args]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def relative_error(actual, exact):
@@ -53,7 +45,7 @@ print(model[0].weight.grad.sum().item(), met.counter_value("UncachedCompile") or
 
 def test_a_second_process_loads_from_the_disk_cache_and_neither_logs(tmp_path):
     cache = {"LAZULI_DISK_CACHE_MIB": "64", "XLA_PERSISTENT_CACHE_PATH": str(tmp_path)}
-    first, second = (run_script(TRAINS, **cache) for _ in range(2))
+    first, second = (run_python(TRAINS, **cache) for _ in range(2))
     (value, compiles), (loaded_value, later_compiles) = first.stdout.split(), second.stdout.split()
     assert (compiles, later_compiles) == ("1", "0")
     assert float(loaded_value) == pytest.approx(float(value), rel=1e-4)
@@ -61,14 +53,14 @@ def test_a_second_process_loads_from_the_disk_cache_and_neither_logs(tmp_path):
 
 
 def test_the_gpu_is_chosen_when_nothing_says_otherwise():
-    done = run_script("import torch_xla; print(torch_xla.real_devices()[0])", PJRT_DEVICE="")
+    done = run_python("import torch_xla; print(torch_xla.real_devices()[0])", PJRT_DEVICE="")
     assert done.stdout == "CUDA:0\n"
     assert "running on the GPU" in done.stderr
 
 
 def test_a_hidden_gpu_gives_advice():
     with pytest.raises(AssertionError, match=r"offers no GPU.*CUDA_VISIBLE_DEVICES"):
-        run_script("import torch_xla; torch_xla.devices()", CUDA_VISIBLE_DEVICES="")
+        run_python("import torch_xla; torch_xla.devices()", CUDA_VISIBLE_DEVICES="")
 
 
 def test_memory_is_taken_as_needed_and_given_back():
@@ -95,7 +87,7 @@ for too_much in (lambda: torch.rand(2**32, device="xla") + kept[0], lambda: torc
 
 
 def test_running_out_of_memory_raises_and_the_program_goes_on():
-    assert run_script(RUNS_OUT, PJRT_ALLOCATOR_FRACTION="0.005").stderr == ""
+    assert run_python(RUNS_OUT, PJRT_ALLOCATOR_FRACTION="0.005").stderr == ""
 
 
 # ---- Numbers ----
@@ -146,7 +138,7 @@ for _ in range(2):
 
 
 def test_deterministic_algorithms_give_the_same_bits():
-    digests = [digest for _ in range(2) for digest in run_script(DETERMINISTIC).stdout.split()]
+    digests = [digest for _ in range(2) for digest in run_python(DETERMINISTIC).stdout.split()]
     assert digests == digests[:1] * 4
 
 
@@ -319,4 +311,4 @@ xmp.spawn(main, nprocs=2, start_method="fork")
 @pytest.mark.parametrize("how", ["joined", "sharing"])
 def test_two_ranks_on_one_gpu(how):
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    run_script(RANKS, how, CUDA_VISIBLE_DEVICES=first_gpu, LAZULI_RANK_TIMEOUT="60")
+    run_python(RANKS, how, CUDA_VISIBLE_DEVICES=first_gpu, LAZULI_RANK_TIMEOUT="60")

@@ -1,5 +1,6 @@
 """Chooses the PJRT plugin from the environment, as it is when the runtime starts."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -9,11 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lazuli
-from lazuli import _cuda, _disk_cache, _native
+from lazuli import _c_api, _cuda, _disk_cache, _native
 from lazuli.ranks import gpus, place, tpus
-from lazuli.tpu import chips, native, programs
-
-_MAX_DEVICES = 127  # PyTorch's device index is a signed byte.
+from lazuli.tpu import chips, programs
 
 
 class _Platform(NamedTuple):
@@ -87,8 +86,10 @@ def find_plugin(device: str | None = None) -> Path:
 
 def cpu_device_count() -> int:
     text = os.environ.get("CPU_NUM_DEVICES") or "1"
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_DEVICES:
-        raise RuntimeError(f"CPU_NUM_DEVICES is {text!r}; it must be a number from 1 to {_MAX_DEVICES}")
+    if not text.isdecimal() or not 1 <= int(text) <= _c_api.MOST_DEVICES:
+        raise RuntimeError(
+            f"CPU_NUM_DEVICES is {text!r}; it must be a number from 1 to {_c_api.MOST_DEVICES}"
+        )
     return int(text)
 
 
@@ -99,7 +100,7 @@ def rank_count() -> int:
     return max(1, _cuda.gpu_count()) if platform() == "CUDA" else cpu_device_count()
 
 
-def _add_cuda_options(options: _native.RuntimeOptions, plugin: Path) -> None:
+def _add_cuda_options(options: _c_api.RuntimeOptions, plugin: Path) -> None:
     identifiers = _cuda.start_driver(plugin)
     _cuda.check_libraries(plugin)
     if toolkit := _cuda.find_toolkit():
@@ -143,7 +144,7 @@ def start() -> None:
         count = 1 if place.of_process().size > 1 else cpu_device_count()
         device = platform()
         plugin = find_plugin(device)
-        options = _native.RuntimeOptions(os.fsencode(plugin), None, count)
+        options = _c_api.RuntimeOptions(os.fsencode(plugin), None, count)
         if device == "CUDA":
             _add_cuda_options(options, plugin)
         elif device == "TPU":
@@ -151,13 +152,12 @@ def start() -> None:
         elif os.environ.get("PJRT_LIBRARY_PATH") and not chips.count():  # It might be libtpu, renamed.
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         # This fails only in a forked child, where the next call says why.
-        core.lz_status_release(core.lz_runtime_configure(options))
-        native.call(
-            core, "lz_runtime_expect", _expected_platform(device).encode(), lazuli.__version__.encode()
-        )
+        with contextlib.suppress(RuntimeError):
+            core.lz_runtime_configure(options)
+        core.lz_runtime_expect(_expected_platform(device).encode(), lazuli.__version__.encode())
         # This starts it without the GIL, which the plugin's threads need in order to reach the store.
         running_on = ctypes.c_char_p()
-        native.call(core, "lz_runtime_platform", running_on)
+        core.lz_runtime_platform(running_on)
         if device == "TPU":
             tpus.join()
         if programs.are_wanted():

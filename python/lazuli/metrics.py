@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lazuli import _native
+from lazuli import _c_api, _native
 
 # In the order of lz_site_kind.
 _SITE_KINDS = ("compile", "load", "sync", "fallback")
@@ -32,8 +32,8 @@ class Site:
     advice: str
 
 
-def _read(counters: bool) -> Iterator[_native.Metric]:
-    metric = _native.Metric()
+def _read(counters: bool) -> Iterator[_c_api.Metric]:
+    metric = _c_api.Metric()
     for index in itertools.count():
         if not _native.core().lz_metric_at(index, metric):
             return
@@ -59,7 +59,7 @@ def samples() -> dict[str, Metric]:
 def sites() -> list[Site]:
     """Since the counters were cleared, in the order in which they were first reached."""
     found: list[Site] = []
-    site = _native.Site()
+    site = _c_api.Site()
     while _native.core().lz_site_at(len(found), site):
         name, line, detail = (text.decode(errors="replace") for text in (site.name, site.line, site.detail))
         explanation, _, advice = detail.rpartition("\n")

@@ -27,7 +27,7 @@ from torch.autograd import profiler_legacy
 
 import torch_xla.runtime as xr
 from lazuli import _binding, _native
-from lazuli.tpu import native, programs
+from lazuli.tpu import programs
 from lazuli.tpu.compiler import Compiler, CompilerError
 from tpu_compile import more_operators, operators, steps
 
@@ -85,7 +85,7 @@ def _lowered(events, fallbacks):
 
 def _run(task, folder):
     folder.mkdir()
-    native.call(_native.core(), "lz_offline_write_programs", os.fsencode(folder))
+    _native.core().lz_offline_write_programs(os.fsencode(folder))
     xr.clear_computation_cache()
     torch.manual_seed(0)
     try:

@@ -1,7 +1,6 @@
 """Reads and runs exports through the core, as a C program does."""
 
 import ctypes
-import functools
 import itertools
 import os
 import weakref
@@ -11,45 +10,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lazuli import _native, runtime
+from lazuli import _c_api, _native, runtime
 from lazuli.export.files import Files
 from lazuli.export.tracing import memory_of
 
 
-class _Bytes(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
-
-
-_NativeFiles = _Bytes * len(Files._fields)  # lz_export_files
-
-
-@functools.cache
-def _core() -> ctypes.CDLL:
-    core, address = _native.core(), ctypes.c_void_p
-    core.lz_export_read.argtypes = [ctypes.c_char_p, _NativeFiles]
-    core.lz_export_files_release.argtypes = [_NativeFiles]
-    core.lz_model_create.argtypes = [_NativeFiles, ctypes.c_int, ctypes.POINTER(address)]
-    core.lz_model_release.argtypes = [address]
-    core.lz_export_read.restype = core.lz_model_create.restype = address
-    core.lz_export_files_release.restype = core.lz_model_release.restype = None
-    return core
-
-
-def _check(status: int | None) -> None:
-    if status:
-        message = _core().lz_status_message(status).decode(errors="replace")
-        _core().lz_status_release(status)
-        raise RuntimeError(message)
-
-
 def read(folder: Path) -> Files:
-    files = _NativeFiles()
-    _check(_core().lz_export_read(os.fsencode(folder), files))
+    files = _c_api.ExportFiles()
+    _native.core().lz_export_read(os.fsencode(folder), files)
     try:
         # Not string_at, which stops at 2 GiB.
         return Files(*((ctypes.c_char * f.size).from_address(f.data).raw if f.size else b"" for f in files))
     finally:
-        _core().lz_export_files_release(files)
+        _native.core().lz_export_files_release(files)
 
 
 def _is_xla(tensor: Tensor) -> bool:
@@ -61,10 +34,11 @@ class Model:
         runtime.device_count()  # Chooses the plugin.
         self._device = torch.device("xla", index)
         self._is_updated = [entry.get("is_updated", False) for entry in files.described()["inputs"]]
-        borrowed = _NativeFiles(*(_Bytes(ctypes.cast(file, ctypes.c_void_p), len(file)) for file in files))  # type: ignore[arg-type]
+        addresses = (ctypes.cast(ctypes.c_char_p(file), ctypes.c_void_p) for file in files)
+        borrowed = _c_api.ExportFiles(*map(_c_api.Bytes, addresses, map(len, files)))
         self._address = ctypes.c_void_p()
-        _check(_core().lz_model_create(borrowed, index, self._address))
-        weakref.finalize(self, _core().lz_model_release, self._address).atexit = False
+        _native.core().lz_model_create(borrowed, index, self._address)
+        weakref.finalize(self, _native.core().lz_model_release, self._address).atexit = False
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inputs may be on any device."""

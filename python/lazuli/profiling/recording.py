@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from lazuli import _lines, _native
+from lazuli import _c_api, _lines, _native
 from lazuli.profiling.spans import Span, Timeline
 
 # In the order of lz_trace_kind.
 _KINDS = ("record", "compile", "load", "execute", "upload", "download", "wait", "fallback")
 _MAX_SPANS = 1 << 20
-_EventBatch = _native.TraceEvent * 64
+_EventBatch = _c_api.TraceEvent * 64
 
 _lock = threading.RLock()
 _open: list[Timeline] = []

@@ -5,16 +5,16 @@ import os
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from lazuli import _native
+from lazuli import _c_api
 from lazuli.ranks import jobs
 
 _NO_VALUE, _UNREACHABLE = -1, -2  # As in lazuli.h.
 
 # The plugin may call these for as long as the process lives.
-_offered: list[_native.Store] = []
+_offered: list[_c_api.Store] = []
 
 
-def callbacks_for(shared: Store) -> _native.Store:
+def callbacks_for(shared: Store) -> _c_api.Store:
     """Keys are written in hexadecimal, since the plugin's are bytes and the store's are text."""
 
     def put(key: int, key_size: int, value: int, value_size: int) -> bool:
@@ -36,11 +36,11 @@ def callbacks_for(shared: Store) -> _native.Store:
             ctypes.memmove(out_value, value, len(value))
         return len(value)
 
-    _offered.append(_native.Store(_native.StorePut(put), _native.StoreGet(get)))
+    _offered.append(_c_api.Store(_c_api.StorePut(put), _c_api.StoreGet(get)))
     return _offered[-1]
 
 
-def choose_and_join(options: _native.RuntimeOptions, identifiers: list[str]) -> None:
+def choose_and_join(options: _c_api.RuntimeOptions, identifiers: list[str]) -> None:
     """Waits for the other ranks. NCCL refuses ranks that share a GPU, so those talk through the host."""
     job = jobs.of_process()
     here = job.place

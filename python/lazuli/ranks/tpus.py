@@ -5,7 +5,7 @@ import os
 
 from lazuli import _native
 from lazuli.ranks import jobs, place
-from lazuli.tpu import chips, native, variables
+from lazuli.tpu import chips, variables
 
 
 def prepare() -> None:
@@ -27,8 +27,8 @@ def join() -> None:
     if not 1 < size <= jobs.MOST_JOINED:
         return
     own = ctypes.c_int()
-    native.call(_native.core(), "lz_device_id", 0, own)
+    _native.core().lz_device_id(0, own)
     with jobs.meet_all_processes("the numbering of the TPUs") as transport:
         ids = [int(text) for text in transport.exchange(str(own.value).encode())]
-        native.call(_native.core(), "lz_runtime_join", (ctypes.c_int * size)(*ids), size)
+        _native.core().lz_runtime_join((ctypes.c_int * size)(*ids), size)
     jobs.of_process().has_joined_devices = True

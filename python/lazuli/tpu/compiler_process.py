@@ -11,7 +11,7 @@ import struct
 import sys
 from pathlib import Path
 
-from lazuli.tpu import native
+from lazuli import _c_api
 
 # From Linux's headers.
 _CLONE_NEWUSER, _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x10000000, 0x40000000, 0x8914, 1
@@ -49,18 +49,18 @@ def _serve(library: str, plugin: str, name: str) -> None:
             "Run where `unshare --user --net true` succeeds; in Docker, add --cap-add SYS_ADMIN."
         )
         return
-    core, topology, compiler = ctypes.CDLL(library), native.Topology(), ctypes.c_void_p()
+    core, topology, compiler = _c_api.declare(ctypes.CDLL(library)), _c_api.Topology(), ctypes.c_void_p()
     try:
         arguments = os.fsencode(plugin), os.fsencode(name), topology, ctypes.byref(compiler)
-        native.call(core, "lz_offline_compiler_create", *arguments)
+        core.lz_offline_compiler_create(*arguments)
     except RuntimeError as error:
         answer(error=str(error))
         return
     answer(device_count=topology.device_count, device_kind=topology.device_kind.decode(errors="replace"))
     for line in sys.stdin:
-        memory = native.ProgramMemory()
+        memory = _c_api.ProgramMemory()
         try:
-            native.call(core, "lz_offline_compile", compiler, Path(json.loads(line)).read_bytes(), memory)
+            core.lz_offline_compile(compiler, Path(json.loads(line)).read_bytes(), memory)
         except (OSError, RuntimeError) as error:
             answer(error=str(error))
         else:

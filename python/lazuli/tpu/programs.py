@@ -7,8 +7,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from lazuli.tpu import native
-
 # The script's ranks inherit both.
 _FOLDER, _STEPS = "LAZULI_COMPILE_FOLDER", "LAZULI_COMPILE_STEPS"
 _ENOUGH = "enough"
@@ -37,7 +35,7 @@ def start_writing(core: ctypes.CDLL) -> None:
             time.sleep(POLL_SECONDS)
         (folder / _ENOUGH).touch()
 
-    native.call(core, "lz_offline_write_programs", os.fsencode(folder))
+    core.lz_offline_write_programs(os.fsencode(folder))
     if steps:
         threading.Thread(target=say_when_enough, name="lazuli-steps", daemon=True).start()
 
