@@ -3,10 +3,11 @@
 import itertools
 import sys
 
+import image_data
 import mnist_data
 import torch
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision import datasets, transforms
+from torchvision import transforms
 
 
 def fashion_mnist(folder, size):
@@ -23,17 +24,10 @@ def image_folder(folder, size):
     steps = transforms.Resize(size), transforms.CenterCrop(size), transforms.ToTensor()
     transform = transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)])
     try:
-        dataset = datasets.ImageFolder(folder, transform, loader=read_image)
+        dataset = image_data.LabelledPictures(folder, transform, loader=image_data.decode)
     except OSError as error:
         sys.exit(f"Cannot read {folder} as a folder with a subfolder of images for each class: {error}")
     return dataset, len(dataset.classes)
-
-
-def read_image(path):
-    try:
-        return datasets.folder.pil_loader(path)
-    except OSError as error:
-        raise OSError(f"Cannot read {path} as an image: {error}") from None
 
 
 def loader(dataset, size, numbers, workers):
