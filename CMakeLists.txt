@@ -42,6 +42,8 @@ endif()
 # Static, so that the C tests reach what the shared library hides.
 add_library(lazuli_core STATIC)
 target_link_libraries(lazuli_core PUBLIC lazuli_settings)
+# Each operation rounds, as on x86-64, also where every processor can fuse two.
+target_compile_options(lazuli_core PRIVATE -ffp-contract=off)
 foreach(layer base pjrt graph hlo cuda tensor step export ops api)
   file(GLOB sources CONFIGURE_DEPENDS src/${layer}/*.c)
   target_sources(lazuli_core PRIVATE ${sources})

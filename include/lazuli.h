@@ -129,6 +129,9 @@ typedef struct lz_host {
   void (*warn)(const char *message);
 } lz_host;
 
+// An environment variable that is on or off, such as "1", "True" or "no". Any other text is an error.
+LZ_API LZ_MUST_USE lz_status lz_setting_flag(const char *name, bool if_unset, bool *out_is_on);
+
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
 // Makes starting fail unless the plugin is for `platform`: "cpu", "cuda" or "tpu". Any other name only rules

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+import lazuli.runtime
 import torch_xla.runtime as xr
 
 # Here and in child processes, so that counts of compiles hold and the user's cache is left alone.
@@ -34,3 +35,10 @@ def _fresh_start():
     """What a test draws and compiles does not depend on which tests its process ran before."""
     xr.clear_computation_cache()
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["tuned", "plain"])
+def with_and_without_kernels(request, monkeypatch):
+    """Without them, XLA fuses and sums as it does for SPMD, exports and accelerators."""
+    lazuli.runtime.device_count()  # A runtime that started without them would never have them.
+    monkeypatch.setenv("LAZULI_CPU_KERNELS", "1" if request.param == "tuned" else "0")

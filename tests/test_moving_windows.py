@@ -368,3 +368,28 @@ def test_cutmix_loop_with_no_marker():
         weights = train_with_cutmix("xla", 200)
     assert compile_count() - before <= 10
     torch.testing.assert_close(weights, train_with_cutmix("cpu", 200), rtol=1e-4, atol=1e-5)
+
+
+# ---- Operators whose values depend on the size ----
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.l1_loss]
+)
+def test_gradient_of_a_loss_on_a_resizing_slice(loss, reduction):
+    def gradient(predictions, targets, length):
+        leaf = predictions.clone().requires_grad_()
+        loss(leaf[:length], targets[:length], reduction=reduction).sum().backward()
+        return leaf.grad
+
+    run_loop(gradient, lambda: [randn(32, 4).sigmoid(), randn(32, 4).sigmoid()], [5, 7, 3, 9, 1], 0)
+
+
+def test_a_single_bfloat16_divisor_from_a_resizing_slice():
+    def quotient(a, b, length):
+        return torch.div(a[:length], b[:length], rounding_mode="trunc").long()
+
+    # 148.8 is rounded to 149 before it is truncated, unless there is a single divisor.
+    operands = [torch.full((20,), value, dtype=torch.bfloat16) for value in (150, 1.0078125)]
+    run_loop(quotient, lambda: operands, [5, 7, 3, 1], 0)

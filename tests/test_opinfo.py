@@ -31,6 +31,13 @@ def test_seeded_part_fails_only_as_listed(kernels, part):
     assert f"{part} run:" in run.stdout
 
 
+@pytest.mark.jobs
+def test_every_entry_on_slices_that_change_size():
+    command = [sys.executable, FOLDER, "--forms", "resizing", "--samples", "8"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
 def _entry(on_cpu, on_xla):
     def samples(op, device, dtype, requires_grad):
         for size in (2, 3, 4):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from lazuli import _files, _torch_releases
+from lazuli import _files, _settings, _torch_releases
 
 _TORCH = Path(torch.__file__).parent
 # conda keeps torch's headers and libraries in the environment's own folders.
@@ -35,7 +35,7 @@ _COMPILER_ADVICE = "Install a C++20 compiler (on Debian and Ubuntu: `apt install
 
 
 def cache_folder() -> Path:
-    if override := os.environ.get("LAZULI_CACHE_DIR"):
+    if override := _settings.text("LAZULI_CACHE_DIR"):
         return Path(override).absolute()
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lazuli"
@@ -59,7 +59,7 @@ def adapter_name(native: Path) -> str:
 
 def _adapter_path(native: Path) -> Path:
     library = cache_folder() / adapter_name(native)
-    if os.path.exists(library) or os.environ.get("LAZULI_CACHE_DIR"):
+    if os.path.exists(library) or _settings.text("LAZULI_CACHE_DIR"):
         return library
     return _temporary_folder() / library.name if _files.why_unwritable(library.parent) else library
 

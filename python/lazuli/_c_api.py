@@ -80,6 +80,7 @@ ExportFiles = Bytes * 3
 _TEXT, _INTS, _OUT_ADDRESS = ctypes.c_char_p, ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_void_p)
 # The argument types of the functions that return a status.
 _FALLIBLE: dict[str, tuple[Any, ...]] = {
+    "lz_setting_flag": (_TEXT, ctypes.c_bool, ctypes.POINTER(ctypes.c_bool)),
     "lz_runtime_configure": (ctypes.POINTER(RuntimeOptions),),
     "lz_runtime_platform": (ctypes.POINTER(_TEXT),),
     "lz_runtime_join": (_INTS, ctypes.c_int),

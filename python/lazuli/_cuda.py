@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from lazuli import _settings
+
 _INSTALL = 'Run `pip install "lazuli-xla[cuda]"`'
 _OR_CPU = "or set PJRT_DEVICE=CPU to run without a GPU"
 _TOOLKIT_FILES = ("bin/ptxas", "nvvm/libdevice/libdevice.10.bc")
@@ -77,7 +79,7 @@ def check_libraries(plugin: Path) -> None:
 def _toolkit_candidates() -> Iterator[Path]:
     for wheel in ("nvidia/cu13", "nvidia/cuda_nvcc"):
         yield from (Path(entry, wheel).absolute() for entry in sys.path)
-    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_ROOT") if os.environ.get(name))
+    yield from (Path(_settings.text(name)) for name in ("CUDA_HOME", "CUDA_ROOT") if _settings.text(name))
     if assembler := shutil.which("ptxas"):
         yield Path(assembler).resolve().parents[1]
     yield _SYSTEM_TOOLKIT
@@ -98,7 +100,7 @@ def find_toolkit() -> Path | None:
 
 def memory_fraction() -> float:
     """0 leaves the choice to the core."""
-    if not (text := os.environ.get("PJRT_ALLOCATOR_FRACTION")):
+    if not (text := _settings.text("PJRT_ALLOCATOR_FRACTION")):
         return 0
     try:
         fraction = float(text)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from lazuli import _build, _native
+from lazuli import _build, _native, _settings
 
 _DEFAULT_MIB = 1024
 
@@ -16,7 +16,7 @@ class Settings(NamedTuple):
 
 
 def _most_bytes() -> int:
-    text = os.environ.get("LAZULI_DISK_CACHE_MIB") or str(_DEFAULT_MIB)
+    text = _settings.text("LAZULI_DISK_CACHE_MIB") or str(_DEFAULT_MIB)
     if not text.isdecimal() or int(text) >= 2**43:
         raise RuntimeError(
             f"LAZULI_DISK_CACHE_MIB is {text!r}; it must be a whole number of MiB, or 0 for no cache"
@@ -26,14 +26,8 @@ def _most_bytes() -> int:
 
 def settings() -> Settings:
     """From the environment as it is now."""
-    folder = os.environ.get("XLA_PERSISTENT_CACHE_PATH") or _build.cache_folder() / "programs"
-    is_read_only = os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "").lower() not in (
-        "",
-        "0",
-        "false",
-        "off",
-        "no",
-    )
+    folder = _settings.text("XLA_PERSISTENT_CACHE_PATH") or _build.cache_folder() / "programs"
+    is_read_only = _settings.flag("XLA_PERSISTENT_CACHE_READ_ONLY")
     return Settings(Path(os.path.abspath(os.path.expanduser(folder))), _most_bytes(), is_read_only)
 
 

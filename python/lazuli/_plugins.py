@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lazuli
-from lazuli import _c_api, _cuda, _disk_cache, _native
+from lazuli import _c_api, _cuda, _disk_cache, _native, _settings
 from lazuli.ranks import gpus, place, tpus
 from lazuli.tpu import chips, programs
 
@@ -51,11 +51,11 @@ def platform() -> str:
     """What PJRT_DEVICE asks for, or else the device that is present. Starts nothing."""
     if programs.are_wanted():  # Also if the script itself asks for a TPU.
         return "CPU"
-    if device := os.environ.get("PJRT_DEVICE", "").upper():
+    if device := _settings.text("PJRT_DEVICE").upper():
         return "CUDA" if device == "GPU" else device
-    if path := os.environ.get("PJRT_LIBRARY_PATH"):
+    if path := _settings.text("PJRT_LIBRARY_PATH"):
         return "TPU" if _is_libtpu(path) else "CPU"
-    if chips.count() and (os.environ.get("TPU_LIBRARY_PATH") or _installed(_PLATFORMS["TPU"])):
+    if chips.count() and (_settings.text("TPU_LIBRARY_PATH") or _installed(_PLATFORMS["TPU"])):
         return "TPU"
     return "CUDA" if _cuda.gpu_count() and _installed(_PLATFORMS["CUDA"]) else "CPU"
 
@@ -65,7 +65,7 @@ def find_plugin(device: str | None = None) -> Path:
     device = device or platform()
     variables = ("PJRT_LIBRARY_PATH", *(["TPU_LIBRARY_PATH"] if device == "TPU" else []))
     for variable in () if programs.are_wanted() else variables:
-        if path := os.environ.get(variable):
+        if path := _settings.text(variable):
             if not Path(path).is_file():
                 raise RuntimeError(f"{variable} is {path}, which is not a file")
             if _is_libtpu(path) and device != "TPU":
@@ -85,7 +85,7 @@ def find_plugin(device: str | None = None) -> Path:
 
 
 def cpu_device_count() -> int:
-    text = os.environ.get("CPU_NUM_DEVICES") or "1"
+    text = _settings.text("CPU_NUM_DEVICES") or "1"
     if not text.isdecimal() or not 1 <= int(text) <= _c_api.MOST_DEVICES:
         raise RuntimeError(
             f"CPU_NUM_DEVICES is {text!r}; it must be a number from 1 to {_c_api.MOST_DEVICES}"
@@ -112,16 +112,16 @@ def _add_cuda_options(options: _c_api.RuntimeOptions, plugin: Path) -> None:
 
 def _expected_platform(device: str) -> str:
     """A path may name any plugin, unless PJRT_DEVICE names a device too."""
-    is_guess = device == "CPU" and not os.environ.get("PJRT_DEVICE") and os.environ.get("PJRT_LIBRARY_PATH")
+    is_guess = device == "CPU" and not _settings.text("PJRT_DEVICE") and _settings.text("PJRT_LIBRARY_PATH")
     return "" if is_guess or device == "LIBRARY" else device.lower()
 
 
 def _notices(running_on: str) -> Iterator[str]:
     if old := sorted(name for name in os.environ if name.startswith("XRT_")):
         yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses this host's TPU."
-    if os.environ.get("PJRT_DEVICE") or programs.are_wanted():
+    if _settings.text("PJRT_DEVICE") or programs.are_wanted():
         return
-    if os.environ.get("PJRT_LIBRARY_PATH"):
+    if _settings.text("PJRT_LIBRARY_PATH"):
         yield f"running on the '{running_on}' plugin that PJRT_LIBRARY_PATH names."
     elif running_on != "cpu":
         kind = "GPU" if running_on == "cuda" else "TPU"
@@ -149,7 +149,7 @@ def start() -> None:
             _add_cuda_options(options, plugin)
         elif device == "TPU":
             tpus.prepare()
-        elif os.environ.get("PJRT_LIBRARY_PATH") and not chips.count():  # It might be libtpu, renamed.
+        elif _settings.text("PJRT_LIBRARY_PATH") and not chips.count():  # It might be libtpu, renamed.
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         # This fails only in a forked child, where the next call says why.
         with contextlib.suppress(RuntimeError):

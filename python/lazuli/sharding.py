@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazuli import _native
+from lazuli import _native, _settings
 
 
 class Sharding(NamedTuple):
@@ -42,7 +42,10 @@ def use_spmd() -> None:
 
 
 def is_spmd() -> bool:
-    return bool(_native.core().lz_runtime_is_spmd())
+    core = _native.core()
+    return bool(core.lz_runtime_is_spmd()) or (
+        not core.lz_runtime_is_started() and _settings.flag("XLA_USE_SPMD")
+    )
 
 
 def hardware_count() -> int:

@@ -3,7 +3,7 @@
 import os
 
 import lazuli.runtime
-from lazuli import _disk_cache, _native, _plugins
+from lazuli import _disk_cache, _native, _plugins, _settings
 from lazuli.ranks import place
 from torch_xla._devices import device_count
 from torch_xla._spmd_mode import addressable_runtime_device_count as addressable_runtime_device_count
@@ -15,7 +15,7 @@ from torch_xla._spmd_mode import use_spmd as use_spmd
 
 def device_type() -> str:
     """The platform: CPU, CUDA or TPU. Starts the runtime only if PJRT_DEVICE does not say."""
-    requested = os.environ.get("PJRT_DEVICE", "").upper()
+    requested = _settings.text("PJRT_DEVICE").upper()
     if requested in ("CPU", "CUDA", "TPU") and not lazuli.runtime.is_started():
         return _plugins.platform()
     return lazuli.runtime.platform().upper()

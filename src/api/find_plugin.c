@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/names.h"
-#include "base/status.h"
+#include "base/settings.h"
 #include "base/text.h"
 
 // From liblazuli's folder: where `cmake --install` puts the CPU plugin, and where pip does.
@@ -29,8 +29,8 @@ static const char *beside_library(void) {
 }
 
 lz_status lz_runtime_find_plugin(const char **out_path) {
-  const char *named = getenv("PJRT_LIBRARY_PATH");
-  *out_path = named && *named ? lz_name_intern(named) : beside_library();
+  const char *named = lz_setting_text("PJRT_LIBRARY_PATH");
+  *out_path = named ? named : beside_library();
   if (*out_path) return NULL;
   return lz_status_create(
       LZ_UNAVAILABLE,

@@ -7,7 +7,7 @@ static lz_status find_sharer(const lz_tensor *tensor, lz_device **out_device) {
   lz_device_lock(*out_device);
   LZ_TRY(lz_unlock_with(*out_device, lz_tensor_validate(tensor)));
   bool is_plain = !(*out_device)->is_draft && !lz_runtime_is_spmd() &&
-                  lz_stored_dtype(tensor->dtype) == tensor->dtype &&
+                  lz_stored_dtype(tensor->dtype, tensor->rank) == tensor->dtype &&
                   lz_shape_count(lz_tensor_shape(tensor)) > 0;
   return is_plain ? NULL : lz_status_create(LZ_UNIMPLEMENTED, "this tensor has no memory that can be shared");
 }

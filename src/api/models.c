@@ -20,7 +20,7 @@ struct lz_model {
 
 static lz_status check_runtime(void) {
   if (lz_runtime_is_spmd()) return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under SPMD");
-  if (lz_stored_dtype(LZ_F32) == LZ_F32) return NULL;
+  if (!lz_narrows_floats()) return NULL;
   return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under XLA_USE_BF16 or XLA_DOWNCAST_BF16");
 }
 

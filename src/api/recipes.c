@@ -32,7 +32,7 @@ lz_status lz_draft_begin(int device) {
 
 lz_status lz_draft_begin_export(int device) {
   LZ_TRY(lz_draft_begin(device));
-  if (lz_stored_dtype(LZ_F32) != LZ_F32) {
+  if (lz_narrows_floats()) {
     lz_draft_end();
     return lz_status_create(LZ_UNIMPLEMENTED,
                             "a model cannot be exported under XLA_USE_BF16 or XLA_DOWNCAST_BF16");

@@ -7,6 +7,7 @@
 
 #include "base/metrics.h"
 #include "base/precision.h"
+#include "base/settings.h"
 #include "graph/tpu.h"
 #include "kernels/kernels.h"
 
@@ -66,7 +67,7 @@ void lz_runtime_expect(const char *platform, const char *version) {
 }
 
 bool lz_runtime_is_spmd(void) {
-  return runtime.is_spmd || (runtime.state < kStarted && lz_env_flag("XLA_USE_SPMD", false));
+  return runtime.is_spmd || (runtime.state < kStarted && lz_setting_is_on("XLA_USE_SPMD"));
 }
 
 void lz_runtime_use_spmd(void) {
@@ -80,9 +81,13 @@ static lz_status start(void) {
   const char *advice = runtime.options.missing_plugin_advice;
   if (!runtime.options.plugin_path)
     return lz_status_create(LZ_UNAVAILABLE, "%s", advice ? advice : "no PJRT plugin is configured");
+  bool is_tuned = true, is_spmd = false, is_explained = false;
+  LZ_TRY(lz_precision_read_environment());
+  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &is_tuned));
+  LZ_TRY(lz_setting_flag("XLA_USE_SPMD", false, &is_spmd));
+  LZ_TRY(lz_setting_flag("PT_XLA_DEBUG", false, &is_explained));  // Read again at each use.
   if (!runtime.client) LZ_TRY(lz_client_create(&runtime.options, &runtime.expected, &runtime.client));
-  lz_precision_read_environment();
-  bool is_tuned = lz_client_is_cpu(runtime.client) && lz_env_flag("LAZULI_CPU_KERNELS", true);
+  is_tuned &= lz_client_is_cpu(runtime.client);
   if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));
   lz_target target = lz_client_is_cuda(runtime.client) ? LZ_TARGET_CUDA : LZ_TARGET_PORTABLE;
   if (lz_client_is_tpu(runtime.client)) {
@@ -94,7 +99,7 @@ static lz_status start(void) {
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
   for (int i = 0; i < runtime.device_count; i++)
     LZ_TRY(lz_device_init(&runtime.devices[i], i, runtime.client, runtime.cache));
-  runtime.is_spmd = lz_runtime_is_spmd();
+  if (is_spmd) runtime.is_spmd = true;
   if (runtime.is_spmd) lz_device_partition(runtime.devices);
   return NULL;
 }

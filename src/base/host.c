@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <time.h>
 
 #include "base/metrics.h"
 #include "base/names.h"
+#include "base/settings.h"
 
 enum { kPollNs = 50000000, kSecondNs = 1000000000, kStackBytes = 256 << 20 };
 
@@ -38,7 +38,7 @@ void lz_host_warn(const char *message) {
   }
 }
 
-bool lz_host_wants_debug(void) { return lz_env_flag("PT_XLA_DEBUG", false); }
+bool lz_host_wants_debug(void) { return lz_setting_is_on("PT_XLA_DEBUG"); }
 
 void lz_monitor_init(lz_monitor *monitor) {
   pthread_condattr_t attributes;
@@ -80,14 +80,4 @@ lz_status lz_thread_start(const char *name, void *(*run)(void *), void *context)
   pthread_setname_np(thread, name);
   pthread_detach(thread);
   return NULL;
-}
-
-bool lz_env_flag(const char *name, bool if_unset) {
-  static const char *const kOff[] = {"0", "false", "off", "no"};
-  const char *value = getenv(name);
-  if (!value || !*value) return if_unset;
-  for (int i = 0; i < LZ_COUNT_OF(kOff); i++) {
-    if (strcasecmp(value, kOff[i]) == 0) return false;
-  }
-  return true;
 }

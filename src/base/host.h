@@ -1,4 +1,4 @@
-// What the core asks of the process around it: the callbacks of lz_host, settings and threads.
+// What the core asks of the process around it: the callbacks of lz_host, and threads.
 #ifndef LZ_BASE_HOST_H_
 #define LZ_BASE_HOST_H_
 
@@ -34,8 +34,5 @@ LZ_MUST_USE lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const v
 
 // Starts a detached thread that takes no signals and has a stack deep enough for XLA's compiler.
 LZ_MUST_USE lz_status lz_thread_start(const char *name, void *(*run)(void *), void *context);
-
-// An environment variable that is on or off: "0", "false", "off" and "no" are off, in any case.
-bool lz_env_flag(const char *name, bool if_unset);
 
 #endif  // LZ_BASE_HOST_H_

@@ -3,20 +3,26 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "base/host.h"
+#include "base/status.h"
 
 static lz_dtype stored_float32 = LZ_F32, stored_float64 = LZ_F64;
 static _Atomic lz_precision matmul_precision = LZ_PRECISION_HIGHEST,
                             convolution_precision = LZ_PRECISION_HIGHEST;
 static atomic_bool is_deterministic;
 
-void lz_precision_read_environment(void) {
-  bool all_bfloat16 = lz_env_flag("XLA_USE_BF16", false), halved = lz_env_flag("XLA_DOWNCAST_BF16", false);
+lz_status lz_precision_read_environment(void) {
+  bool all_bfloat16 = false, halved = false;
+  LZ_TRY(lz_setting_flag("XLA_USE_BF16", false, &all_bfloat16));
+  LZ_TRY(lz_setting_flag("XLA_DOWNCAST_BF16", false, &halved));
   stored_float32 = all_bfloat16 || halved ? LZ_BF16 : LZ_F32;
   stored_float64 = all_bfloat16 ? LZ_BF16 : halved ? LZ_F32 : LZ_F64;
+  return NULL;
 }
 
-lz_dtype lz_stored_dtype(lz_dtype dtype) {
+bool lz_narrows_floats(void) { return stored_float32 != LZ_F32; }
+
+lz_dtype lz_stored_dtype(lz_dtype dtype, int rank) {
+  if (rank == 0) return dtype;
   return dtype == LZ_F32 ? stored_float32 : dtype == LZ_F64 ? stored_float64 : dtype;
 }
 

@@ -5,10 +5,14 @@
 #include "base/dtype.h"
 
 // Reads XLA_USE_BF16 and XLA_DOWNCAST_BF16. Call before any tensor exists.
-void lz_precision_read_environment(void);
+LZ_MUST_USE lz_status lz_precision_read_environment(void);
+// Whether one of them is on.
+bool lz_narrows_floats(void);
 
-// What a tensor of `dtype` is kept as on the device: itself, unless one of those variables narrows it.
-lz_dtype lz_stored_dtype(lz_dtype dtype);
+// What a tensor of `dtype` is kept as on the device: itself, unless one of those variables narrows it. A
+// tensor with no dimensions is never narrowed: that would save nothing, and stop an optimizer's count of its
+// steps at 256.
+lz_dtype lz_stored_dtype(lz_dtype dtype, int rank);
 
 // What an accelerator may do for speed.
 typedef struct lz_numerics {

@@ -28,9 +28,9 @@ bool lz_cuda_place_batch_norm(lz_rewriter *rewriter, const lz_node *node, const 
   lz_value x = operands[0], scale = operands[1], bias = operands[2], epsilon = operands[3];
   lz_axes others = lz_axes_range(0, lz_rank(x)) & ~lz_axis(kChannelDim);
   lz_value sample = sample_of_each_channel(x), distance = lz_sub(x, spread(sample, x));
-  lz_value offset = lz_mean(distance, others), mean = lz_add(sample, offset);
-  lz_value variance = lz_sub(lz_mean(lz_mul(distance, distance), others), lz_mul(offset, offset));
-  variance = lz_max(variance, lz_const_like(variance, 0));
+  lz_value offset = lz_mean(distance, others);
+  lz_moments moments = lz_moments_about(sample, offset, lz_mean(lz_mul(distance, distance), others));
+  lz_value mean = moments.mean, variance = moments.variance;
   lz_value gain = lz_mul(lz_rsqrt(lz_add(variance, epsilon)), scale);
   out_results[0] = lz_add(lz_mul(lz_sub(x, spread(mean, x)), spread(gain, x)), spread(bias, x));
   out_results[1] = mean;

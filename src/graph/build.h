@@ -39,6 +39,10 @@ LZ_BINARY_PRIMS(LZ_BINARY_FUNCTION)
 #undef LZ_UNARY_FUNCTION
 #undef LZ_BINARY_FUNCTION
 
+// A MUL or DIV that XLA may fuse with the sum that reads it. Any other is rounded first, which takes time to
+// compile; this is for formulas that recur for each parameter, and whose results are only stored.
+lz_value lz_fusible(lz_prim prim, lz_value a, lz_value b);
+
 lz_value lz_compare(lz_comparison comparison, lz_value a, lz_value b);
 static inline lz_value lz_eq(lz_value a, lz_value b) { return lz_compare(LZ_EQ, a, b); }
 static inline lz_value lz_ne(lz_value a, lz_value b) { return lz_compare(LZ_NE, a, b); }
@@ -98,6 +102,12 @@ lz_scalar lz_identity_of(lz_prim combiner, lz_dtype dtype);
 lz_value lz_reduce(lz_prim combiner, lz_value x, lz_axes axes);
 static inline lz_value lz_sum(lz_value x, lz_axes axes) { return lz_reduce(LZ_ADD, x, axes); }
 lz_value lz_mean(lz_value x, lz_axes axes);
+typedef struct lz_moments {
+  lz_value mean, variance;
+} lz_moments;
+// From a guess at a mean, the mean distance from it, and the mean square of that distance. What rounding took
+// from the guess would otherwise count as spread.
+lz_moments lz_moments_about(lz_value guess, lz_value offset, lz_value mean_square);
 // Gives a reduced value its dimensions back, as size 1, so that it broadcasts against `shape`.
 static inline lz_value lz_keep_dims(lz_value reduced, lz_shape shape, lz_axes axes) {
   return lz_reshape(reduced, lz_shape_collapse(shape, axes));

@@ -1,4 +1,5 @@
 // Builders of reductions, products and the other primitives that combine elements.
+#include <float.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,6 +24,15 @@ lz_value lz_reduce(lz_prim combiner, lz_value x, lz_axes axes) {
 lz_value lz_mean(lz_value x, lz_axes axes) {
   return lz_div(lz_sum(x, axes),
                 lz_const_like(x, (double)lz_shape_count(lz_shape_pick(lz_shape_of(x), axes))));
+}
+
+lz_moments lz_moments_about(lz_value guess, lz_value offset, lz_value mean_square) {
+  // Squares that overflow leave the variance infinite.
+  lz_value largest = lz_const_like(offset, lz_dtype_of(offset) == LZ_F64 ? DBL_MAX : FLT_MAX);
+  lz_value variance = lz_sub(mean_square, lz_min(lz_mul(offset, offset), largest));
+  // An infinite guess has no distances.
+  return (lz_moments){lz_select(lz_is_nan(offset), guess, lz_add(guess, offset)),
+                      lz_max(variance, lz_const_like(variance, 0))};
 }
 
 lz_value lz_arg_reduce(lz_prim combiner, lz_value x, int dim) {

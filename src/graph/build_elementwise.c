@@ -86,6 +86,10 @@ lz_value lz_binary(lz_prim prim, lz_value a, lz_value b) {
   return add_broadcasting(prim, (lz_value[]){a, b}, 2, NULL);
 }
 
+lz_value lz_fusible(lz_prim prim, lz_value a, lz_value b) {
+  return add_broadcasting(prim, (lz_value[]){a, b}, 2, &(int64_t){true});
+}
+
 lz_value lz_compare(lz_comparison comparison, lz_value a, lz_value b) {
   return add_broadcasting(LZ_COMPARE, (lz_value[]){a, b}, 2, &(int64_t){comparison});
 }

@@ -18,11 +18,13 @@ typedef struct normalized {
 // The variance takes a second pass, because mean(x^2) - mean(x)^2 cancels badly far from zero.
 static normalized normalize(const lz_value *operands, int dim) {
   lz_value x = operands[0], scale = operands[1], bias = operands[2], epsilon = operands[3];
-  lz_value mean = mean_along(x, dim), centered = lz_sub(x, spread(mean, x, dim));
-  lz_value variance = mean_along(lz_mul(centered, centered), dim);
-  lz_value inverse_std = lz_rsqrt(lz_add(variance, epsilon));
+  lz_value guess = mean_along(x, dim), distance = lz_sub(x, spread(guess, x, dim));
+  lz_value offset = mean_along(distance, dim);
+  lz_moments moments = lz_moments_about(guess, offset, mean_along(lz_mul(distance, distance), dim));
+  lz_value centered = lz_sub(x, spread(moments.mean, x, dim));
+  lz_value inverse_std = lz_rsqrt(lz_add(moments.variance, epsilon));
   lz_value scaled = lz_mul(lz_mul(centered, spread(inverse_std, x, dim)), spread(scale, x, 1));
-  return (normalized){lz_add(scaled, spread(bias, x, 1)), mean, variance, inverse_std};
+  return (normalized){lz_add(scaled, spread(bias, x, 1)), moments.mean, moments.variance, inverse_std};
 }
 
 void lz_expand_batch_norm(const lz_node *node, const lz_value *operands, lz_value *out_results) {

@@ -155,7 +155,8 @@ extern const lz_prim_info lz_prims[LZ_PRIM_COUNT];
 //
 // CONSTANT: lz_bits. IOTA, CONCAT, SORT: the dimension. COMPARE: lz_comparison. CONVERT: the dtype.
 // BROADCAST: where each operand dimension goes. TRANSPOSE: the permutation. REVERSE: lz_axes.
-// SHARD: the lz_axes that XLA may split further.
+// SHARD: the lz_axes that XLA may split further. MUL, DIV: none, or one word if made by lz_fusible.
+// MATMUL: none, or for the tuned kernel, which then must take it, the `part_depth` of an lz_product.
 // PAD, WINDOW, WINDOW_UPDATE and REDUCE_WINDOW have one struct for each dimension.
 
 typedef enum lz_comparison { LZ_EQ, LZ_NE, LZ_LT, LZ_LE, LZ_GT, LZ_GE } lz_comparison;

@@ -1,32 +1,19 @@
-// XLA may compute a value once for each of its readers, and fuse a product with the following sum for only
-// some of them. Those then differ in the last bit, which a *decision* can turn into a whole step: a
-// position's index would come from one side of a boundary and its fraction from the other, or no element
-// would equal the maximum of them all.
+// XLA fuses a multiplication with the addition that follows it, and then the product is not rounded as
+// PyTorch's is. Where the sum cancels, that shows: x * s - max(x * s) is not 0 at the maximum but half a unit
+// in the last place, whose exp overflows if x * s is large. So each product that a sum reads is rounded
+// first.
 #include <stdlib.h>
 
 #include "graph/build.h"
 #include "graph/program.h"
 
-static bool is_float(lz_value x) { return lz_dtype_is(lz_dtype_of(x), LZ_KIND_FLOAT); }
-
-static bool is_number(lz_value x) {
-  while (x->node->prim == LZ_BROADCAST || x->node->prim == LZ_CONVERT) x = x->node->operands[0];
-  return x->node->prim == LZ_CONSTANT || x->node->prim == LZ_SCALAR;
-}
-
-// Comparing with a number, as ReLU does, is not one: that is common, and a value is seldom within a bit of
-// it.
-static bool is_decision(const lz_node *node) {
-  if (node->prim == LZ_COMPARE) {
-    lz_value a = node->operands[0], b = node->operands[1];
-    return a != b && !is_number(a) && !is_number(b);
-  }
-  if (node->prim == LZ_CONVERT) return lz_dtype_is(lz_dtype_of(node->results), LZ_KIND_INTEGER);
-  return node->prim == LZ_FLOOR || node->prim == LZ_CEIL || node->prim == LZ_ROUND || node->prim == LZ_REM;
-}
-
-static bool may_be_recomputed(const lz_node *node) {
+// Whether a compiler can see a product through the node, and fuse it with the node's reader.
+static bool is_transparent(const lz_node *node) {
   switch (node->prim) {
+    case LZ_NEG:
+    case LZ_ABS:
+    case LZ_SELECT:
+    case LZ_CONVERT:
     case LZ_RESHAPE:
     case LZ_BROADCAST:
     case LZ_TRANSPOSE:
@@ -34,46 +21,50 @@ static bool may_be_recomputed(const lz_node *node) {
     case LZ_CONCAT:
     case LZ_PAD:
     case LZ_WINDOW:
-    case LZ_GATHER: return true;
-    default: return lz_node_has(node, LZ_PRIM_ELEMENTWISE);
+    case LZ_WINDOW_UPDATE:
+    case LZ_GATHER:
+    case LZ_SHARD: return true;
+    case LZ_REDUCE:
+    case LZ_ARG_REDUCE: return lz_count(node->results) == lz_count(node->operands[0]);
+    default: return false;
   }
 }
 
-// XLA divides by a constant by multiplying.
+// XLA turns some divisions into multiplications.
 static bool is_product(const lz_node *node, bool also_float64) {
   lz_dtype dtype = lz_dtype_of(node->results);
-  return (node->prim == LZ_MUL || node->prim == LZ_DIV) &&
+  return (node->prim == LZ_MUL || node->prim == LZ_DIV) && node->attr_count == 0 &&
          (dtype == LZ_F32 || (also_float64 && dtype == LZ_F64));
 }
 
-// Sets the last bit of one tiny number, since LLVM fuses across a barrier, a selection, and whatever it can
-// prove to change nothing.
+// Sets the last bit of one tiny and unlikely number, since LLVM fuses across a barrier, a selection, and
+// whatever it can prove to change nothing.
 static bool round_product(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                           lz_value *out_results) {
   const bool *is_rounded = rewriter->context;
   if (!is_rounded[node->results->id]) return false;
   lz_value product = lz_graph_add_like(rewriter->graph, node, operands);
   lz_dtype dtype = lz_dtype_of(product), bits = dtype == LZ_F32 ? LZ_U32 : LZ_U64;
-  lz_value is_tiny = lz_convert(lz_eq(product, lz_const_like(product, 0x1p-100)), bits);
+  lz_value is_tiny = lz_convert(lz_eq(product, lz_const_like(product, 0x1.9e3778p-123)), bits);
   *out_results = lz_bitcast(lz_or(lz_bitcast(product, bits), is_tiny), dtype);
   return true;
 }
 
 lz_status lz_program_round_products(const lz_program *source, bool also_float64, lz_program **out_program) {
   size_t count = (size_t)source->graph.value_count;
-  bool *decides = lz_alloc(count), *is_rounded = lz_alloc(count), has_product = false;  // By value id.
+  bool *is_summed = lz_alloc(count), *is_rounded = lz_alloc(count), has_product = false;  // By value id.
   for (int i = source->graph.nodes.count - 1; i >= 0; i--) {
     const lz_node *node = source->graph.nodes.items[i];
-    bool result_decides = decides[node->results->id];
-    is_rounded[node->results->id] = result_decides && is_product(node, also_float64);
-    has_product |= is_rounded[node->results->id];
-    if (!is_decision(node) && !(result_decides && may_be_recomputed(node))) continue;
+    int id = node->results->id;
+    is_rounded[id] = is_summed[id] && is_product(node, also_float64);
+    has_product |= is_rounded[id];
+    if (node->prim != LZ_ADD && node->prim != LZ_SUB && !(is_summed[id] && is_transparent(node))) continue;
     for (int j = 0; j < node->operand_count; j++)
-      decides[node->operands[j]->id] |= is_float(node->operands[j]);
+      is_summed[node->operands[j]->id] |= lz_is(node->operands[j], LZ_KIND_FLOAT);
   }
   *out_program = NULL;
   lz_status status = has_product ? lz_program_rewrite(source, round_product, is_rounded, out_program) : NULL;
-  free(decides);
+  free(is_summed);
   free(is_rounded);
   return status;
 }

@@ -53,7 +53,7 @@ static bool are_matrices_of_one_batch(lz_value a, lz_value b) {
 }
 
 void lz_matmul_rule(lz_node *node) {
-  LZ_REQUIRE(node, lz_node_takes(node, 2, 0));
+  LZ_REQUIRE(node, lz_node_takes(node, 2, node->attr_count ? sizeof(int64_t) : 0));
   lz_value a = node->operands[0], b = node->operands[1];
   LZ_REQUIRE(node, are_matrices_of_one_batch(a, b) && lz_dim(a, -1) == lz_dim(b, -2));
   lz_shape shape = lz_shape_of(a);

@@ -36,7 +36,8 @@ void lz_to_real_rule(lz_node *node) {
 }
 
 void lz_binary_rule(lz_node *node) {
-  LZ_REQUIRE(node, lz_node_takes(node, 2, 0) && lz_node_has_one_dtype(node));
+  bool is_fusible = (node->prim == LZ_MUL || node->prim == LZ_DIV) && node->attr_count;
+  LZ_REQUIRE(node, lz_node_takes(node, 2, is_fusible ? sizeof(int64_t) : 0) && lz_node_has_one_dtype(node));
   set_elementwise_result(node, lz_dtype_of(node->operands[0]));
 }
 

@@ -10,6 +10,7 @@ const lz_kernel_call_info lz_kernel_calls[LZ_CALL_COUNT] = {LZ_KERNEL_CALLS(INFO
 static lz_epilogue epilogue_of(const lz_fusion *fusion, void *const *in) {
   lz_epilogue epilogue = {.relu = fusion->relu != 0};
   in += 2;
+  if (fusion->bias) epilogue.bias = *in++;
   if (fusion->scale) epilogue.scale = *in++;
   if (fusion->shift) epilogue.shift = *in++;
   if (fusion->residual) epilogue.residual = *in;
@@ -51,7 +52,7 @@ static bool product(const lz_cpu *cpu, const lz_product_params *p, void *const *
   const float *a = in[0], *b = in[1];
   const lz_cpu chosen = cpu_for(cpu, p->takes_pairs);
   return lz_product_run(&chosen, &(lz_product){a + p->a_offset, b + p->b_offset, out[0], p->a, p->b, p->c,
-                                               epilogue_of(&p->fusion, in)});
+                                               epilogue_of(&p->fusion, in), .part_depth = p->part_depth});
 }
 
 static bool max_pool(const lz_cpu *cpu, const lz_pool *p, void *const *in, void *const *out) {

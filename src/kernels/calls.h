@@ -21,8 +21,8 @@
 
 // Which parts of an `lz_epilogue` a call has. Their arrays follow its other operands, in this order.
 typedef struct {
-  int64_t channels;  // The length of `scale` and `shift`.
-  int64_t scale, shift, residual, relu;
+  int64_t channels;  // The length of `bias`, `scale` and `shift`.
+  int64_t bias, scale, shift, residual, relu;
 } lz_fusion;
 
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct {
   lz_fusion fusion;
   int64_t a_offset, b_offset;
   lz_matrix_layout a, b, c;
-  int64_t takes_pairs;
+  int64_t takes_pairs, part_depth;
 } lz_product_params;
 
 typedef struct {

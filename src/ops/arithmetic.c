@@ -111,7 +111,8 @@ static lz_value div_with_mode(lz_call *call) {
   lz_value a = lz_arg_wide(call, 0), quotient = lz_div(a, divisor(call, lz_arg_wide(call, 1)));
   if (lz_is(a, LZ_KIND_INTEGER)) return quotient;
   // As on the CPU, a 16-bit quotient is rounded first, unless there is a single divisor.
-  return lz_trunc(lz_shape_count(lz_arg_shape(call, 1)) == 1 ? quotient : lz_narrow(call, quotient));
+  bool is_rounded = call->dtype != lz_dtype_of(quotient) && lz_arg_elements(call, 1) != 1;
+  return lz_trunc(is_rounded ? lz_narrow(call, quotient) : quotient);
 }
 
 // Unlike other arithmetic, a remainder first rounds a number to the call's dtype.

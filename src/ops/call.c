@@ -70,6 +70,11 @@ lz_shape lz_arg_shape(const lz_call *call, int index) {
   return arg->kind == LZ_ARG_TENSOR ? lz_tensor_shape(&arg->tensor) : LZ_SCALAR_SHAPE;
 }
 
+int64_t lz_arg_elements(lz_call *call, int index) {
+  call->state->depends_on_sizes = true;
+  return lz_shape_count(lz_arg_shape(call, index));
+}
+
 bool lz_arg_equals(const lz_call *call, int index, double value) {
   const lz_arg *arg = lz_arg_at(call, index);
   return is_host_number(arg) && lz_scalar_to_real(arg->scalar) == value &&

@@ -88,6 +88,9 @@ static inline bool lz_arg_is_none(const lz_call *call, int index) {
 // A tensor's or a scalar's shape and dtype, without reading it.
 lz_shape lz_arg_shape(const lz_call *call, int index);
 lz_dtype lz_arg_dtype(const lz_arg *arg);
+// How many elements it has, for a pointwise operator whose values depend on that. Its arguments may stand for
+// larger ones (ops/framing.h); asking has the call recorded again at their true sizes.
+int64_t lz_arg_elements(lz_call *call, int index);
 // Whether it is a host number, and that one: for a number that chooses a formula.
 bool lz_arg_equals(const lz_call *call, int index, double value);
 int64_t lz_arg_int(lz_call *call, int index);

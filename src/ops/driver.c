@@ -183,6 +183,7 @@ static void write_in_place(lz_call *call, lz_value value) {
 static void lower(lz_call *call) {
   struct lz_call_state *state = call->state;
   state->result_count = 0;
+  state->depends_on_sizes = false;
   for (int i = 0; i < kMostResults; i++) {
     state->results[i] = NULL;
     state->orders[i] = NULL;
@@ -227,7 +228,8 @@ static bool run_in_frame(driver *self) {
   // A check of the values would also judge those outside the window, and an error would name the frame.
   struct lz_call_state *state = call->state;
   bool checks_values = is_pointwise(call) && call->graph->checks.count > check_count;
-  if (lz_failed(call) || checks_values || state->writes || state->result_count > 1) {
+  if (lz_failed(call) || checks_values || state->depends_on_sizes || state->writes ||
+      state->result_count > 1) {
     lz_status_release(lz_graph_take_error(call->graph));
     call->graph->checks.count = check_count;
     state->writes = NULL;

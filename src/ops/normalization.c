@@ -231,9 +231,11 @@ static lz_value group_norm(lz_call *call) {
   lz_dtype saved = parameter_dtype(call, LZ_ARG(1) | LZ_ARG(2));
   if (lz_failed(call)) return NULL;
   int64_t channels = lz_dim(x, 1), groups = lz_arg_int(call, 6);
-  lz_value mean = group_means(lz_sum(x, lz_axis(2)), x, groups);
-  lz_value variance = group_means(lz_sum(lz_square(deviations(x, mean)), lz_axis(2)), x, groups);
-  lz_value inverse_std = lz_rsqrt(lz_add(variance, lz_arg_wide(call, 7)));
+  lz_value guess = group_means(lz_sum(x, lz_axis(2)), x, groups), distance = deviations(x, guess);
+  lz_value offset = group_means(lz_sum(distance, lz_axis(2)), x, groups);
+  lz_moments moments =
+      lz_moments_about(guess, offset, group_means(lz_sum(lz_square(distance), lz_axis(2)), x, groups));
+  lz_value mean = moments.mean, inverse_std = lz_rsqrt(lz_add(moments.variance, lz_arg_wide(call, 7)));
   lz_set_result(call, 1, lz_convert(mean, saved));
   lz_set_result(call, 2, lz_convert(inverse_std, saved));
   lz_value gain = over_planes(lz_mul(for_each_plane(inverse_std, x), weight_arg(call, 1, channels)), x);

@@ -59,6 +59,8 @@ static void store(const update *u, int list, lz_value x) {
   lz_write_arg(u->call, entry_of(u, list), u->skip ? lz_select(u->skip, load(u, list), x) : x);
 }
 
+static lz_value term(lz_value a, lz_value b) { return lz_fusible(LZ_MUL, a, b); }
+
 // The unscaled gradient of what is minimized. It includes the weight decay of `param`, unless that is NULL.
 static lz_value descent_gradient(const update *u, lz_value param) {
   lz_value grad = load(u, kGrads);
@@ -67,13 +69,13 @@ static lz_value descent_gradient(const update *u, lz_value param) {
     store(u, kGrads, grad);
   }
   if (u->maximize) grad = lz_neg(grad);
-  return param && u->weight_decay ? lz_add(grad, lz_mul(param, u->weight_decay)) : grad;
+  return param && u->weight_decay ? lz_add(grad, term(param, u->weight_decay)) : grad;
 }
 
 // old * keep + fresh * take
 static lz_value blend(lz_value old, lz_value keep, lz_value fresh, lz_value take) {
-  lz_value kept = lz_mul(old, keep);
-  return lz_add(kept, lz_mul(fresh, take));
+  lz_value kept = term(old, keep);
+  return lz_add(kept, term(fresh, take));
 }
 
 // ---- Adam ----
@@ -142,8 +144,8 @@ static lz_value adam_step(lz_call *call, bool decoupled) {
       correction = bias_correction(second, step);
     }
     lz_value spread = lz_add(lz_sqrt(lz_div(square, correction)), eps);
-    lz_value change = lz_div(lz_mul(rate, mean), spread);
-    store(&u, kParams, lz_sub(shrink ? lz_mul(param, shrink) : param, change));
+    lz_value change = lz_fusible(LZ_DIV, lz_mul(rate, mean), spread);
+    store(&u, kParams, lz_sub(shrink ? term(param, shrink) : param, change));
   }
   return NULL;
 }
@@ -176,9 +178,9 @@ static lz_value sgd(lz_call *call) {
       lz_value buffer =
           lz_arg_bool(call, kIsFirstStep) ? grad : blend(load(&u, kBuffers), momentum, grad, undamped);
       store(&u, kBuffers, buffer);
-      grad = lz_arg_bool(call, kNesterov) ? lz_add(grad, lz_mul(buffer, momentum)) : buffer;
+      grad = lz_arg_bool(call, kNesterov) ? lz_add(grad, term(buffer, momentum)) : buffer;
     }
-    store(&u, kParams, lz_sub(param, lz_mul(grad, lr)));
+    store(&u, kParams, lz_sub(param, term(grad, lr)));
   }
   return NULL;
 }

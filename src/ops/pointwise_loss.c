@@ -16,9 +16,7 @@ static lz_value reduce_losses(lz_call *call, int reduction_index, lz_value losse
 // A backward operator takes the loss's gradient, then the input. `slopes` is each loss's derivative.
 static lz_value chain(lz_call *call, int reduction_index, lz_value slopes) {
   lz_value grad = lz_arg_wide(call, 0);
-  if (lz_arg_int(call, reduction_index) == kMean) {
-    grad = lz_times(grad, 1 / (double)lz_shape_count(lz_arg_shape(call, 1)));
-  }
+  if (lz_arg_int(call, reduction_index) == kMean) grad = lz_times(grad, 1 / (double)lz_arg_elements(call, 1));
   return lz_mul(slopes, grad);
 }
 

@@ -29,6 +29,7 @@ struct lz_call_state {
     lz_value operand, result;
   } derived[kMostDerived];
 
+  bool depends_on_sizes;  // Then a result computed in a frame is of no use.
   int result_count;
   lz_value results[kMostResults];
   const lz_shape *orders[kMostResults];  // Of dimensions in memory; NULL leaves it to the driver.

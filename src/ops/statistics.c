@@ -9,25 +9,68 @@ static lz_value squared_magnitude(lz_value x) {
   return lz_add(squared_magnitude(lz_real(x)), squared_magnitude(lz_imag(x)));
 }
 
+// The point of the numbers' range that is nearest to zero. Measured from there, a small spread around a large
+// mean is exact, and equal numbers have no spread at all.
+static lz_value pivot_of(lz_value x, lz_axes axes, lz_value *out_reach) {
+  lz_value low = lz_reduce_keeping_dims(LZ_MIN, x, axes), high = lz_reduce_keeping_dims(LZ_MAX, x, axes);
+  lz_value pivot = lz_min(lz_at_least(low, 0), high);
+  pivot = lz_replace_where(lz_equals(lz_abs(pivot), INFINITY), 0, pivot);
+  *out_reach = lz_max(lz_sub(high, pivot), lz_sub(pivot, low));
+  return pivot;
+}
+
+// A power of two, in whose multiples squares up to `reach` neither overflow nor underflow. The CPU has that
+// room because it sums float32 in float64.
+static lz_value unit_for(lz_value reach) {
+  double limit = lz_dtype_of(reach) == LZ_F64 ? 0x1p340 : 0x1p42;
+  lz_value unit = lz_replace_where(lz_above(reach, limit), limit * limit, lz_const_like(reach, 1));
+  return lz_replace_where(lz_below(reach, 1 / limit), 1 / (limit * limit), unit);
+}
+
+typedef struct spread {
+  lz_value mean;
+  lz_value squares, unit;  // The sum of the squared deviations, each in that unit.
+} spread;
+
 // Two passes, because E[x^2] - E[x]^2 cancels when the mean is large.
-static lz_value variance(lz_call *call, bool with_mean) {
+static spread spread_of_reals(lz_value x, lz_axes axes) {
+  lz_value reach, pivot = pivot_of(x, axes, &reach), unit = unit_for(reach);
+  lz_value offsets = lz_mul(lz_sub(x, pivot), lz_reciprocal(unit));
+  lz_value center = lz_keep_dims(lz_mean(offsets, axes), lz_shape_of(x), axes);
+  lz_value squares = lz_reduce_keeping_dims(LZ_ADD, lz_square(lz_sub(offsets, center)), axes);
+  return (spread){lz_add(pivot, lz_mul(center, unit)), squares, unit};
+}
+
+static lz_value squares_in(lz_value unit, spread part) {
+  lz_value ratio = lz_div(part.unit, unit);
+  return lz_mul(lz_mul(part.squares, ratio), ratio);
+}
+
+static spread spread_of(lz_value x, lz_axes axes) {
+  if (!lz_is(x, LZ_KIND_COMPLEX)) return spread_of_reals(x, axes);
+  spread real = spread_of_reals(lz_real(x), axes), imaginary = spread_of_reals(lz_imag(x), axes);
+  lz_value unit = lz_max(real.unit, imaginary.unit), of_real = squares_in(unit, real);
+  return (spread){lz_complex(real.mean, imaginary.mean), lz_add(of_real, squares_in(unit, imaginary)), unit};
+}
+
+static lz_value variance(lz_call *call, bool with_mean, bool takes_root) {
   lz_reduction reduction = lz_arg_reduction(call, 1, 3);
-  lz_value x = lz_arg_wide(call, 0), mean = lz_mean(x, reduction.axes);
-  if (with_mean) lz_set_result(call, 1, lz_narrow(call, lz_reshape(mean, reduction.shape)));
-  lz_value deviations = lz_sub(x, lz_keep_dims(mean, lz_shape_of(x), reduction.axes));
-  lz_value total = lz_reduce_by(&reduction, LZ_ADD, squared_magnitude(deviations));
+  spread found = spread_of(lz_arg_wide(call, 0), reduction.axes);
+  if (with_mean) lz_set_result(call, 1, lz_narrow(call, lz_reshape(found.mean, reduction.shape)));
   double correction = lz_arg_is_none(call, 2) ? 1 : lz_arg_real(call, 2);
   lz_scalar freedom = lz_scalar_real(fmax(0, (double)reduction.count - correction));
   bool is_usual = correction == 0 || correction == 1;
   call->dtype = lz_dtype_real(call->dtype);
-  return lz_div(total,
-                (is_usual ? lz_constant : lz_runtime_scalar)(call->graph, lz_dtype_of(total), freedom));
+  lz_value scaled = lz_div(found.squares, (is_usual ? lz_constant : lz_runtime_scalar)(
+                                              call->graph, lz_dtype_of(found.unit), freedom));
+  scaled = takes_root ? lz_sqrt(scaled) : lz_mul(scaled, found.unit);
+  return lz_reshape(lz_mul(scaled, found.unit), reduction.shape);
 }
 
-static lz_value var(lz_call *call) { return variance(call, false); }
-static lz_value std(lz_call *call) { return lz_sqrt(variance(call, false)); }
-static lz_value var_mean(lz_call *call) { return variance(call, true); }
-static lz_value std_mean(lz_call *call) { return lz_sqrt(variance(call, true)); }
+static lz_value var(lz_call *call) { return variance(call, /*with_mean=*/false, /*takes_root=*/false); }
+static lz_value std(lz_call *call) { return variance(call, /*with_mean=*/false, /*takes_root=*/true); }
+static lz_value var_mean(lz_call *call) { return variance(call, /*with_mean=*/true, /*takes_root=*/false); }
+static lz_value std_mean(lz_call *call) { return variance(call, /*with_mean=*/true, /*takes_root=*/true); }
 
 lz_value lz_vector_norm(const lz_reduction *reduction, lz_value x, double order) {
   if (order == 2 && reduction->count != 1) {

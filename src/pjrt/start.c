@@ -149,6 +149,8 @@ static lz_status find_devices(lz_client *client) {
 
 lz_status lz_client_create(const lz_runtime_options *options, const lz_expectation *expected,
                            lz_client **out_client) {
+  bool keeps_memory = true;
+  LZ_TRY(lz_setting_flag("LAZULI_KEEP_MEMORY", true, &keeps_memory));
   lz_client *client = lz_alloc(sizeof(lz_client));  // The plugin keeps the address of its store.
   void *library = NULL;
   lz_status status = lz_client_load_plugin(options->plugin_path, client, &library);
@@ -160,7 +162,7 @@ lz_status lz_client_create(const lz_runtime_options *options, const lz_expectati
     free(client);
     return status;
   }
-  if (lz_client_is_cpu(client) && lz_env_flag("LAZULI_KEEP_MEMORY", true)) lz_block_cache_install(library);
+  if (lz_client_is_cpu(client) && keeps_memory) lz_block_cache_install(library);
   client->cuda_folder = options->cuda_folder ? strdup(options->cuda_folder) : NULL;
   *out_client = client;
   return NULL;

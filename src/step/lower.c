@@ -23,7 +23,8 @@ lz_status lz_program_lower(const lz_program *program, lz_target target, char **o
   if (!status)
     status = lz_program_round_products(expanded, /*also_float64=*/target != LZ_TARGET_TPU, &rounded);
   const lz_program *plain = rounded ? rounded : expanded;
-  if (!status && target == LZ_TARGET_TPU) status = lz_program_rewrite(plain, lz_guard_tpu, NULL, &guarded);
+  lz_rewrite_rule guard = target == LZ_TARGET_TPU ? lz_guard_tpu : lz_guard_cpu;
+  if (!status && target != LZ_TARGET_CUDA) status = lz_program_rewrite(plain, guard, NULL, &guarded);
   lz_rewrite_rule last_rule = program->team.is_partitioned ? lz_guard_partitioner : NULL;
   if (!status) status = lz_program_rewrite(guarded ? guarded : plain, last_rule, NULL, &pruned);
   if (!status) status = lz_program_verify(pruned);

@@ -14,7 +14,7 @@ lz_region lz_region_of_array(lz_span span, lz_dtype dtype, lz_array *array) {
 
 lz_region lz_region_of_value(lz_span span, lz_value value, const lz_shape *order) {
   lz_region region = {span, LZ_REGION_PENDING, lz_dtype_of(value)};
-  lz_dtype stored = lz_stored_dtype(region.dtype);
+  lz_dtype stored = lz_stored_dtype(region.dtype, lz_rank(value));
   const lz_node *source = value->node->prim == LZ_BROADCAST ? value->node->operands[0]->node : value->node;
   if (source->prim == LZ_SCALAR || source->prim == LZ_CONSTANT) {
     region.kind = LZ_REGION_FILLED;

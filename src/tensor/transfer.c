@@ -52,7 +52,7 @@ lz_status lz_upload_for(const lz_tensor *tensor, lz_client *client, const lz_sha
     in_memory.dims[i] = shape.dims[order.dims[i]];
     is_packed = is_packed && (shape.dims[i] == 1 || strides[i] == data_strides[i]);
   }
-  lz_type type = lz_type_make(lz_stored_dtype(tensor->dtype), in_memory);
+  lz_type type = lz_type_make(lz_stored_dtype(tensor->dtype, shape.rank), in_memory);
   host_bytes bytes = {data};
   lz_status status = is_packed ? NULL : rearrange_bytes(&bytes, &shape, tensor->dtype, data_strides, strides);
   if (!status) status = convert_bytes(&bytes, type.count, tensor->dtype, type.dtype);

@@ -35,6 +35,12 @@ static int64_t tap_position(const lz_sweep_axis *axis, int64_t out, int64_t tap)
   return in < axis->in ? in : -1;
 }
 
+// Leaves the first channel only its first pixel, or clears the end of the last image.
+static void clear_some(float *images, int64_t count, int64_t channels, int64_t batch) {
+  const int64_t step = one_in(2) ? channels : 1, first = step == 1 ? count - count / batch / 2 : channels;
+  for (int64_t i = first; i < count; i += step) images[i] = 0;
+}
+
 static problem solve(lz_convolution conv, bool spoiled) {
   const lz_sweep *w = &conv.sweep;
   problem p = {conv, w->batch * lz_sweep_in_pixels(w) * conv.in_channels,
@@ -46,6 +52,9 @@ static problem solve(lz_convolution conv, bool spoiled) {
   if (spoiled) {
     spoil(p.x, p.x_count);
     spoil(p.dy, p.y_count);
+  } else if (one_in(2)) {
+    clear_some(p.x, p.x_count, conv.in_channels, w->batch);
+    clear_some(p.dy, p.y_count, conv.out_channels, w->batch);
   }
   p.y = exact_zeros(p.y_count);
   p.dx = exact_zeros(p.x_count);
@@ -61,13 +70,16 @@ static problem solve(lz_convolution conv, bool spoiled) {
   return p;
 }
 
-// Winograd's error follows the size of a whole patch, so a result that is all padding is not exactly zero.
-static void spread_magnitudes(exact *results, int64_t count) {
+// Winograd's error follows the size of a whole patch. A sum of zeros is exact all the same, unless the
+// channels are too few for that to be told from chance.
+static void spread_magnitudes(exact *results, int64_t count, bool keeps_zeros) {
   double largest = 0;
   for (int64_t i = 0; i < count; i++) {
     if (isfinite(results[i].magnitude)) largest = fmax(largest, results[i].magnitude);
   }
-  for (int64_t i = 0; i < count; i++) results[i].magnitude = fmax(largest, results[i].magnitude);
+  for (int64_t i = 0; i < count; i++) {
+    if (results[i].magnitude != 0 || !keeps_zeros) results[i].magnitude = fmax(largest, results[i].magnitude);
+  }
 }
 
 static void check_conv(const lz_cpu *cpu, lz_convolution conv) {
@@ -75,9 +87,9 @@ static void check_conv(const lz_cpu *cpu, lz_convolution conv) {
   const bool winograd = conv.method == LZ_CONV_WINOGRAD;
   const double roundings = winograd ? 40 : 8;
   if (winograd) {
-    spread_magnitudes(p.y, p.y_count);
-    spread_magnitudes(p.dx, p.x_count);
-    spread_magnitudes(p.dfilters, p.filter_count);
+    spread_magnitudes(p.y, p.y_count, conv.out_channels >= 8);
+    spread_magnitudes(p.dx, p.x_count, conv.in_channels >= 8);
+    spread_magnitudes(p.dfilters, p.filter_count, true);
   }
 
   const lz_epilogue forward = random_epilogue(conv.out_channels, p.y_count);

@@ -98,6 +98,7 @@ static void test_batch_norm(const lz_cpu *cpu) {
   check_near("variance", variance, exact_variance, cols, 12);
 
   lz_epilogue epilogue = random_epilogue(cols, count);
+  epilogue.bias = NULL;
   epilogue.scale = random_floats(cols);
   epilogue.shift = random_floats(cols);
   for (int64_t i = 0; i < count; i++) {

@@ -32,6 +32,8 @@ static void check_product(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_
   p.b = random_floats(b_count);
   p.c = stale_floats(c_count);
   p.epilogue = random_epilogue(batch * cols, c_count);
+  const int64_t part_depth = random_int(1, 40);
+  if (depth && depth % part_depth == 0) p.part_depth = part_depth;
 
   exact *c = exact_zeros(c_count);
   for (int64_t i = 0; i < c_count; i++) c[i].value = p.c[i];  // The gaps must be left alone.

@@ -102,6 +102,7 @@ void spoil(float *values, int64_t count) {
 
 lz_epilogue random_epilogue(int64_t channels, int64_t count) {
   lz_epilogue epilogue = {.relu = one_in(3)};
+  if (one_in(3)) epilogue.bias = random_floats(channels);
   if (one_in(3)) epilogue.scale = random_floats(channels);
   if (one_in(3)) epilogue.shift = random_floats(channels);
   if (one_in(3)) epilogue.residual = random_floats(count);
@@ -124,6 +125,7 @@ lz_sweep_axis random_sweep_axis(int64_t max_size) {
 exact *exact_zeros(int64_t count) { return test_alloc(count, sizeof(exact)); }
 
 void exact_finish(exact *result, const lz_epilogue *epilogue, int64_t channel, int64_t offset) {
+  if (epilogue->bias) exact_add(result, epilogue->bias[channel]);
   if (epilogue->scale) {
     result->value *= epilogue->scale[channel];
     result->magnitude *= fabsf(epilogue->scale[channel]);

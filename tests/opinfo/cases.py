@@ -1,5 +1,6 @@
 """Turns an OpInfo entry's samples into calls to compare."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import itertools
@@ -8,6 +9,9 @@ from collections.abc import Callable
 
 import harness
 import torch
+
+import torch_xla
+import torch_xla.runtime as xr
 
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "uint8", "bool", "complex64")
 
@@ -19,6 +23,8 @@ ADDRESS_STORAGE = ("as_strided*", "resize_", "resize_as_")
 NEED_UNIT_STRIDE = ("*flash_attention_for_cpu",)
 # The CPU's kernel writes the wrong memory unless `out=` is contiguous.
 NEED_CONTIGUOUS_OUT = ("narrow_copy", "nn.functional.avg_pool3d", "nn.functional.gelu")
+# The CPU's kernel reads the wrong memory unless an argument's values fit the sizes.
+TRUST_SIZES = ("_segment_reduce.*",)
 # An infinity has no agreed result in a factorisation, a transform, or a position to sample at.
 NEED_FINITE_INPUT = (
     *("linalg.*", "fft.*", "*stft", "cholesky*", "lu*", "svd*", "pca_lowrank", "pinverse", "logdet", "geqrf"),
@@ -212,12 +218,61 @@ def _special(op, case):
             yield dataclasses.replace(case, args=(spiked.view(first.shape), *case.args[1:]))
 
 
+@dataclasses.dataclass
+class ResizingCase(Case):
+    """A call on slices of padded tensors, after two steps in which the slices were longer."""
+
+    def run(self, device):
+        if device == "xla":
+            torch_xla.sync()
+            xr.clear_computation_cache()
+            for extra in (2, 1):
+                with contextlib.suppress(Exception):  # Not every operator takes the other sizes.
+                    harness.run_on(device, self.fn, (extra, *self.args[1:]), self.kwargs, self.grad)
+                with contextlib.suppress(Exception):
+                    torch_xla.sync(wait=True)
+        return super().run(device)
+
+
+def _resizing(op, case):
+    """Every dimension of one size changes, so that the arguments still fit each other."""
+    first, padding = _first_tensor(case), 3
+    if first is None or first.dim() == 0 or _is_among(op, ADDRESS_STORAGE + TRUST_SIZES):
+        return
+    if any(tensor.layout != torch.strided for tensor in harness.tensors_in((case.args, case.kwargs))):
+        return
+    size = random.Random(case.label).choice(first.shape)
+
+    def corner(tensor, whole, part):
+        return tensor[tuple(slice(part if length == whole else None) for length in tensor.shape)]
+
+    def embed(tensor, whole, fill):
+        lengths = [size + padding if length == whole else length for length in tensor.shape]
+        padded = tensor.new_full(lengths, fill)
+        padded[tuple(map(slice, tensor.shape))] = tensor
+        return padded
+
+    def pad(tensor):
+        fill = torch.nan if tensor.is_floating_point() else 1
+        return embed(tensor.detach(), size, fill).requires_grad_(tensor.requires_grad)
+
+    def call(extra, *args, **kwargs):
+        args, kwargs = harness.map_tensors(lambda x: corner(x, size + padding, size + extra), (args, kwargs))
+        # The results are written to slices, so that their gradients arrive as slices too.
+        return harness.map_tensors(lambda x: embed(x, size + extra, 0), case.fn(*args, **kwargs))
+
+    if all(size + padding not in tensor.shape for tensor in harness.tensors_in((case.args, case.kwargs))):
+        padded = case.with_tensors(pad)
+        yield ResizingCase(case.label, call, (0, *padded.args), padded.kwargs, case.grad)
+
+
 _DERIVED = {
     "plain": _plain,
     "noncontiguous": _noncontiguous,
     "inplace": _in_place,
     "out": _out,
     "special": _special,
+    "resizing": _resizing,
 }
 FORMS = (*_DERIVED, "errors")
 

@@ -33,7 +33,6 @@ KNOWN_FAILURES = (
     ("normal.number_mean", "float32", EMPTY_OUT),
     ("grid_sampler_3d", "bfloat16", NARROW_POSITIONS),
     ("nn.functional.grid_sample", "bfloat16 float16", NARROW_POSITIONS),
-    ("nn.functional.conv1d", "float64", "in XLA's grouped convolution, a NaN reaches the other groups"),
     (
         "nn.functional.linear_cross_entropy.chunked_none",
         "bfloat16 float16",

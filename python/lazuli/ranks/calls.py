@@ -2,13 +2,12 @@
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from lazuli import RankError, RankMismatchError, _lines
+from lazuli import RankError, RankMismatchError, _lines, _settings
 
 Ranks = tuple[int, ...]
 
@@ -119,7 +118,7 @@ def check_progress(rank: int, statuses: Mapping[int, Status]) -> None:
 
 
 def timeout_seconds() -> float:
-    text = os.environ.get("LAZULI_RANK_TIMEOUT") or str(_DEFAULT_TIMEOUT_SECONDS)
+    text = _settings.text("LAZULI_RANK_TIMEOUT") or str(_DEFAULT_TIMEOUT_SECONDS)
     if not text.isdecimal() or int(text) < 1:
         raise RuntimeError(
             f"LAZULI_RANK_TIMEOUT is {text!r}; it must be a whole number of seconds, at least 1"

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from lazuli import _settings
+
 # The folder that the ranks of one `spawn` share.
 JOB_FOLDER = "LAZULI_JOB_FOLDER"
 
@@ -27,7 +29,7 @@ _adopted: Place | None = None
 
 
 def _number(name: str, default: int = 0) -> int:
-    text = os.environ.get(name) or str(default)
+    text = _settings.text(name) or str(default)
     if not text.isdecimal():
         raise RuntimeError(f"{name} is {text!r}; it must be a whole number")
     return int(text)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from lazuli import RankError, RankMismatchError
+from lazuli import RankError, RankMismatchError, _settings
 from lazuli.ranks import calls
 from lazuli.ranks.place import JOB_FOLDER, Place
 
@@ -42,7 +42,7 @@ def listening_address(place: Place, master: str | None) -> str | None:
     """None leaves the choice to Gloo."""
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return None
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(place.size):
+    if _settings.text("LOCAL_WORLD_SIZE") == str(place.size):
         return _LOOPBACK
     address = _route_to(master) if master else None
     # A master's own name can lead to loopback, where other hosts would not find it.
@@ -56,7 +56,7 @@ def master_of(store: Store) -> str | None:
 
 
 def _reach_master(place: Place, seconds: float) -> Store:
-    host, port = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT", "")
+    host, port = _settings.text("MASTER_ADDR"), _settings.text("MASTER_PORT")
     if not port.isdecimal():
         raise RuntimeError(f"MASTER_PORT is {port!r}; a job with MASTER_ADDR needs a port's number")
     serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"

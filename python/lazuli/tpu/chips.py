@@ -1,7 +1,8 @@
 """The TPU chips of this host, as sysfs lists them. Nothing here loads libtpu."""
 
-import os
 from pathlib import Path
+
+from lazuli import _settings
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _VENDOR = "0x1ae0"  # Also of network cards and disks.
@@ -31,7 +32,7 @@ def generation() -> int:
 
 def visible() -> list[int]:
     """The numbers of the chips that TPU_VISIBLE_CHIPS leaves. Raises if there is none."""
-    present, text = count(), os.environ.get("TPU_VISIBLE_CHIPS")
+    present, text = count(), _settings.text("TPU_VISIBLE_CHIPS")
     if not present:
         raise RuntimeError(
             f"A TPU was asked for, but {_PCI_DEVICES} lists none. Set PJRT_DEVICE=CPU to run on the CPU, "

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lazuli import _c_api
+from lazuli import _c_api, _settings
 from lazuli.tpu import programs
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 
 def _check(compiler: "Compiler", command: list[str], folder: Path, steps: int) -> int:
-    devices = os.environ.get("CPU_NUM_DEVICES") or str(min(compiler.device_count, _c_api.MOST_DEVICES))
+    devices = _settings.text("CPU_NUM_DEVICES") or str(min(compiler.device_count, _c_api.MOST_DEVICES))
     variables = {**programs.variables(folder, steps), "PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": devices}
     problem = _run_script(command, variables, folder)
     written = programs.read(folder)

@@ -1,10 +1,10 @@
 """The hosts of a TPU slice, as the environment describes them. Nothing here uses the network."""
 
 import math
-import os
 import re
 from typing import NamedTuple
 
+from lazuli import _settings
 from lazuli.tpu import chips
 
 Grid = tuple[int, ...]
@@ -25,7 +25,7 @@ class Hosts(NamedTuple):
 
 
 def _grid(variable: str) -> Grid | None:
-    if not (text := os.environ.get(variable)):
+    if not (text := _settings.text(variable)):
         return None
     if not re.fullmatch(r"[1-9][0-9]*(,[1-9][0-9]*){2}", text.replace(" ", "")):
         raise RuntimeError(f"{variable} is {text!r}; it must be three positive numbers, such as 2,2,1")
@@ -46,17 +46,17 @@ def chip_grid(count: int, is_alone: bool) -> Grid:
 
 def _chips_in_slice() -> int:
     """Most generations' names count cores, of which a chip has two."""
-    named = re.fullmatch(r"v\d(\w*)-(\d+)", os.environ.get("TPU_ACCELERATOR_TYPE", ""))
+    named = re.fullmatch(r"v\d(\w*)-(\d+)", _settings.text("TPU_ACCELERATOR_TYPE"))
     return int(named[2]) // (1 if named[1] in ("e", "litepod") else 2) if named else 0
 
 
 def are_several() -> bool:
     """Whether anything says so. TPU_VISIBLE_CHIPS asks for this host alone."""
-    if os.environ.get("TPU_VISIBLE_CHIPS"):
+    if _settings.text("TPU_VISIBLE_CHIPS"):
         return False
     return (
-        "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        or (os.environ.get("TPU_WORKER_ID") or "0") != "0"
+        "," in _settings.text("TPU_WORKER_HOSTNAMES")
+        or (_settings.text("TPU_WORKER_ID") or "0") != "0"
         or math.prod(_grid("TPU_HOST_BOUNDS") or ()) > 1
         or _chips_in_slice() > chips.count()
     )
@@ -64,13 +64,13 @@ def are_several() -> bool:
 
 def several() -> Hosts:
     """Raises unless the environment describes them all."""
-    if missing := [f"\n  {name}: {what}" for name, what in _NEEDED.items() if not os.environ.get(name)]:
+    if missing := [f"\n  {name}: {what}" for name, what in _NEEDED.items() if not _settings.text(name)]:
         raise RuntimeError(
             f"This job spans several TPU hosts, and Lazuli asks no metadata server about them. On each, set:"
             f"{''.join(missing)}\nTo use this host alone, list its chips in TPU_VISIBLE_CHIPS."
         )
-    names = tuple(name.strip() for name in os.environ["TPU_WORKER_HOSTNAMES"].split(","))
-    own, grid = os.environ["TPU_WORKER_ID"], _grid("TPU_HOST_BOUNDS") or ()
+    names = tuple(name.strip() for name in _settings.text("TPU_WORKER_HOSTNAMES").split(","))
+    own, grid = _settings.text("TPU_WORKER_ID"), _grid("TPU_HOST_BOUNDS") or ()
     if not all(names) or math.prod(grid) != len(names):
         raise RuntimeError(
             f"TPU_HOST_BOUNDS has {math.prod(grid)} hosts, but TPU_WORKER_HOSTNAMES is {names}"

@@ -2,6 +2,7 @@
 
 import os
 
+from lazuli import _settings
 from lazuli.tpu import chips, hosts
 
 _FIRST_PORT = 8476
@@ -42,7 +43,7 @@ def for_lone_process() -> dict[str, str]:
             "This TPU has several hosts, and one process cannot span them. Start a rank for each chip with "
             "torch_xla.launch or torchrun, or list this host's chips in TPU_VISIBLE_CHIPS to use it alone."
         )
-    if not os.environ.get("TPU_VISIBLE_CHIPS") or "TPU_CHIPS_PER_PROCESS_BOUNDS" in os.environ:
+    if not _settings.text("TPU_VISIBLE_CHIPS") or "TPU_CHIPS_PER_PROCESS_BOUNDS" in os.environ:
         return {}
     grid = _grid_of_chips(len(visible), is_alone=True)
     return {"TPU_CHIPS_PER_PROCESS_BOUNDS": _listed(grid), "TPU_PROCESS_BOUNDS": "1,1,1"}

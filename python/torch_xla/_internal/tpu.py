@@ -2,7 +2,7 @@
 
 import os
 
-from lazuli import _plugins
+from lazuli import _plugins, _settings
 from lazuli.ranks import place
 from lazuli.tpu import chips
 
@@ -13,7 +13,7 @@ def num_available_devices() -> int:
     Lightning takes any device for a TPU and prefers it, so an answer without that variable would move its CPU
     and CUDA runs to xla.
     """
-    if not os.environ.get("PJRT_DEVICE") and _plugins.platform() != "TPU":
+    if not _settings.text("PJRT_DEVICE") and _plugins.platform() != "TPU":
         return 0
     here = place.of_process()
     return here.local_size if here.size > 1 else _plugins.rank_count()

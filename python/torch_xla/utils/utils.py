@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from lazuli import _settings
+
 _Batch = TypeVar("_Batch")
 
 
@@ -63,11 +65,13 @@ def as_list(t: Any) -> Any:
 
 
 def getenv_as(name: str, type: Callable[[Any], Any], defval: Any = None) -> Any:
-    """An environment variable converted by `type`, or `defval` if it is unset. A bool is written 0 or 1."""
-    text = os.environ.get(name)
-    if text is None:
+    """An environment variable converted by `type`, or `defval` if it is unset."""
+    if name not in os.environ:
         return defval
+    text = _settings.text(name)
     try:
-        return bool(int(text)) if type is bool else type(text)
-    except ValueError as error:
+        if type is bool:
+            return bool(int(text)) if text.isdecimal() else _settings.flag(name)
+        return type(text)
+    except (ValueError, RuntimeError) as error:
         raise ValueError(f"cannot read the environment variable {name}={text!r}: {error}") from None

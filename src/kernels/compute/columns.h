@@ -16,7 +16,7 @@ bool lz_columns_sum(const lz_cpu *cpu, lz_columns shape, int64_t batch, const fl
 bool lz_columns_moments(const lz_cpu *cpu, lz_columns shape, const float *x, float *out_mean,
                         float *out_variance);
 
-// y = epilogue(x - mean). The epilogue must have a scale and a shift.
+// y = epilogue(x - mean). The epilogue must have a scale and a shift, and no bias.
 bool lz_columns_normalize(const lz_cpu *cpu, lz_columns shape, const float *x, const float *mean,
                           const lz_epilogue *epilogue, float *out_y);
 

@@ -66,16 +66,27 @@ static bool run_backward(lz_conv_pass pass, bool (*method)(const lz_conv_pass *)
   return done;
 }
 
+static bool run_direct(lz_conv_pass pass, lz_image_range images) {
+  if (images.first >= images.end) return true;
+  lz_convolution conv = *pass.conv;
+  conv.sweep.batch = images.end - images.first;
+  const int64_t x_offset = images.first * lz_sweep_in_pixels(&conv.sweep) * conv.in_channels,
+                y_offset = images.first * lz_sweep_out_pixels(&conv.sweep) * conv.out_channels;
+  const lz_epilogue epilogue = lz_epilogue_at(pass.epilogue, 0, pass.backward ? x_offset : y_offset);
+  pass.conv = &conv;
+  pass.epilogue = &epilogue;
+  pass.source += pass.backward ? y_offset : x_offset;
+  pass.target += pass.backward ? x_offset : y_offset;
+  return pass.backward ? run_backward(pass, lz_conv_direct_backward) : lz_conv_direct_forward(&pass);
+}
+
 static bool run_pass(const lz_conv_pass *pass) {
   const lz_conv_method method = choose_method(pass->cpu, pass->conv, pass->backward);
   if (method == LZ_CONV_DEPTHWISE) return lz_conv_depthwise(pass);
-  if (method == LZ_CONV_WINOGRAD) {
-    bool finite = false;
-    if (!lz_conv_winograd(pass, &finite)) return false;
-    if (finite) return true;
-  }
-  if (!pass->backward) return lz_conv_direct_forward(pass);
-  return run_backward(*pass, method == LZ_CONV_SCATTER ? lz_conv_scatter_backward : lz_conv_direct_backward);
+  if (method == LZ_CONV_SCATTER && pass->backward) return run_backward(*pass, lz_conv_scatter_backward);
+  lz_image_range left = {0, pass->conv->sweep.batch};
+  if (method == LZ_CONV_WINOGRAD && !lz_conv_winograd(pass, &left)) return false;
+  return run_direct(*pass, left);
 }
 
 bool lz_convolution_forward(const lz_cpu *cpu, const lz_convolution *conv, const float *x,
@@ -93,10 +104,7 @@ bool lz_convolution_filter_gradient(const lz_cpu *cpu, const lz_convolution *con
   const lz_conv_filter_pass pass = {cpu, conv, x, dy, out_dfilters};
   const lz_conv_method method = choose_method(cpu, conv, false);
   if (method == LZ_CONV_DEPTHWISE) return lz_conv_depthwise_filter_gradient(&pass);
-  if (method == LZ_CONV_WINOGRAD) {
-    bool finite = false;
-    if (!lz_conv_winograd_filter_gradient(&pass, &finite)) return false;
-    if (finite) return true;
-  }
-  return lz_conv_direct_filter_gradient(&pass);
+  bool is_left = true;
+  if (method == LZ_CONV_WINOGRAD && !lz_conv_winograd_filter_gradient(&pass, &is_left)) return false;
+  return !is_left || lz_conv_direct_filter_gradient(&pass);
 }

@@ -9,8 +9,7 @@ typedef enum {
   LZ_CONV_FASTEST,    // Picks one of the others from the shapes.
   LZ_CONV_DIRECT,     // A matrix product over the windows. Takes every shape.
   LZ_CONV_SCATTER,    // Input gradient only: multiplies first, then adds each product to its window.
-  LZ_CONV_WINOGRAD,   // 3x3 with no stride, dilation or groups. Where a result is not finite, DIRECT runs
-                      // instead.
+  LZ_CONV_WINOGRAD,   // 3x3 with no stride, dilation or groups. DIRECT runs where the two would differ.
   LZ_CONV_DEPTHWISE,  // One input and one output channel in each group.
 } lz_conv_method;
 

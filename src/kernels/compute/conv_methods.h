@@ -28,10 +28,14 @@ bool lz_conv_direct_filter_gradient(const lz_conv_filter_pass *pass);
 bool lz_conv_direct_backward(const lz_conv_pass *pass);
 bool lz_conv_scatter_backward(const lz_conv_pass *pass);
 
-// The transforms smear a NaN or an infinity over its patch, so these also say whether every result was
-// finite.
-bool lz_conv_winograd(const lz_conv_pass *pass, bool *out_finite);
-bool lz_conv_winograd_filter_gradient(const lz_conv_filter_pass *pass, bool *out_finite);
+typedef struct {
+  int64_t first, end;
+} lz_image_range;
+
+// These leave to the direct method the data on which they could be told from it (winograd.h): some images, or
+// the whole gradient.
+bool lz_conv_winograd(const lz_conv_pass *pass, lz_image_range *out_left);
+bool lz_conv_winograd_filter_gradient(const lz_conv_filter_pass *pass, bool *out_is_left);
 
 bool lz_conv_depthwise(const lz_conv_pass *pass);
 bool lz_conv_depthwise_filter_gradient(const lz_conv_filter_pass *pass);

@@ -18,6 +18,8 @@ enum {
   OWN_DEPTH = 64,
   TASK_CHANNELS = 128,
   FILTER_ROWS = 16,  // Source channels whose taps are rearranged at once.
+  MOST_CHANCE_ZEROS =
+      2,  // Among that many by a panel of filters. More are a mask, which the transforms blur.
   TAP_FLOATS = FILTER_ROWS * 9 * LZ_MAX_PANEL,
 };
 
@@ -26,13 +28,24 @@ typedef struct {
   const lz_simd *simd;
   lz_patch_grid source, target;
   int64_t patches, task_patches, task_channels, channel_tasks, block_depth, depth_blocks;
-  lz_planes inputs, filters, outputs;  // Of one block; `filters` is one panel wide.
-  float *shared_filters;               // [depth block, panel] of `filters`, or NULL.
-  atomic_bool finite;
+  lz_planes inputs, filters, outputs;          // Of one block; `filters` is one panel wide.
+  float *shared_filters;                       // [depth block, panel] of `filters`, or NULL.
+  _Atomic int64_t first_doubted, end_doubted;  // Images.
 } plan;
 
+static void doubt(plan *p, int64_t first, int64_t end) {
+  int64_t old = p->first_doubted;
+  while (first < old && !atomic_compare_exchange_weak(&p->first_doubted, &old, first)) continue;
+  old = p->end_doubted;
+  while (end > old && !atomic_compare_exchange_weak(&p->end_doubted, &old, end)) continue;
+}
+
+static int64_t image_of(const plan *p, int64_t patch) {
+  return patch / (p->target.patches_down * p->target.patches_across);
+}
+
 // Transforms the filters from `depth` source channels, starting at `from`, to a panel of target channels.
-static void transform_filters(const plan *p, int64_t from, int64_t depth, int64_t to, float *taps,
+static void transform_filters(plan *p, int64_t from, int64_t depth, int64_t to, float *taps,
                               float *out_planes) {
   const int64_t panel = p->simd->panel, cols = lz_min64(panel, p->target.channels - to);
   const int64_t filter_floats = 9 * p->pass->conv->in_channels;
@@ -50,8 +63,9 @@ static void transform_filters(const plan *p, int64_t from, int64_t depth, int64_
       const float *first = filters + to * filter_floats + 9 * (from + row);
       p->simd->transpose(&(lz_transpose_args){cols, 9 * rows, first, filter_floats, taps, panel});
     }
-    p->simd->winograd_filter(&(lz_winograd_filter_args){rows, cols, panel, taps, out_planes + row * panel,
-                                                        p->filters.plane_stride, p->pass->backward});
+    const int64_t zeros = p->simd->winograd_filter(&(lz_winograd_filter_args){
+        rows, cols, panel, taps, out_planes + row * panel, p->filters.plane_stride, p->pass->backward});
+    if (zeros > MOST_CHANCE_ZEROS) doubt(p, 0, p->pass->conv->sweep.batch);
   }
 }
 
@@ -62,29 +76,29 @@ static float *shared_block(const plan *p, int64_t from, int64_t to) {
 }
 
 static void share_filters_task(void *context, int64_t task, float *scratch) {
-  const plan *p = context;
+  plan *p = context;
   const int64_t from = task % p->depth_blocks * p->block_depth, to = task / p->depth_blocks * p->simd->panel;
   transform_filters(p, from, lz_min64(p->block_depth, p->source.channels - from), to, scratch,
                     shared_block(p, from, to));
 }
 
-static bool store_patches(const plan *p, int64_t first, int64_t count, int64_t channel, int64_t channels,
+static void store_patches(plan *p, int64_t first, int64_t count, int64_t channel, int64_t channels,
                           const lz_planes *outputs) {
-  bool finite = true;
   for (int64_t i = 0; i < count; i++) {
     lz_winograd_patch_args args;
     const int64_t offset = lz_patch_grid_locate(&p->target, first + i, channel, channels, outputs, i, &args);
     args.target = p->pass->target + offset;
     args.epilogue = lz_epilogue_at(p->pass->epilogue, channel, offset);
-    finite &= p->simd->winograd_output(&args);
+    if (!p->simd->winograd_output(&args)) doubt(p, image_of(p, first + i), image_of(p, first + i) + 1);
   }
-  return finite;
 }
 
 static void convolve_task(void *context, int64_t task, float *scratch) {
   plan *p = context;
   const int64_t first = task / p->channel_tasks * p->task_patches,
                 count = lz_min64(p->task_patches, p->patches - first);
+  // These could not widen the range, so the result does not depend on when they are skipped.
+  if (image_of(p, first) >= p->first_doubted && image_of(p, first + count - 1) < p->end_doubted) return;
   const int64_t to = task % p->channel_tasks * p->task_channels, panel = p->simd->panel;
   const int64_t channels = lz_min64(p->task_channels, p->target.channels - to);
   lz_planes inputs = p->inputs, filters = p->filters, outputs = p->outputs;
@@ -121,7 +135,7 @@ static void convolve_task(void *context, int64_t task, float *scratch) {
       lz_planes_multiply(p->simd, product, &inputs, &filters, &part);
     }
   }
-  if (!store_patches(p, first, count, to, channels, &outputs)) atomic_store(&p->finite, false);
+  store_patches(p, first, count, to, channels, &outputs);
 }
 
 // The gradient is a convolution too: of dy, padded to match, by the flipped filters with their channels
@@ -164,10 +178,16 @@ static void choose_blocks(plan *p, bool share, int64_t threads) {
   p->outputs = lz_planes_layout(p->task_patches, p->task_channels);
 }
 
-bool lz_conv_winograd(const lz_conv_pass *pass, bool *out_finite) {
+bool lz_conv_winograd(const lz_conv_pass *pass, lz_image_range *out_left) {
   const lz_cpu *cpu = pass->cpu;
-  plan p = {.pass = pass, .simd = cpu->simd, .finite = true};
+  const lz_convolution *conv = pass->conv;
+  plan p = {.pass = pass, .simd = cpu->simd, .first_doubted = conv->sweep.batch};
   lay_grids(&p);
+  *out_left = (lz_image_range){0, conv->sweep.batch};
+  if (lz_has_coarse_part(pass->filters, conv->out_channels, 9 * conv->in_channels) ||
+      lz_has_coarse_part(pass->source, conv->sweep.batch, lz_patch_grid_image_floats(&p.source))) {
+    return true;
+  }
   const int64_t filter_count = p.source.channels * p.target.channels;
   const double filter_vectors = (double)filter_count / (double)p.simd->lanes;
   const double cycles = filter_vectors * (100 + 25 * (double)p.patches);
@@ -187,6 +207,6 @@ bool lz_conv_winograd(const lz_conv_pass *pass, bool *out_finite) {
   const int64_t tasks = p.channel_tasks * lz_ceil_div(p.patches, p.task_patches);
   done = done && lz_cpu_run(cpu, &(lz_job){tasks, cycles, scratch_floats, convolve_task, &p});
   lz_scratch_release(p.shared_filters);
-  *out_finite = atomic_load(&p.finite);
+  *out_left = (lz_image_range){p.first_doubted, p.end_doubted};
   return done;
 }

@@ -4,6 +4,7 @@
 // A task takes a block of input channels by output channels, over a share of the patches. Shares are summed
 // after the last transform, when they are a quarter of the size.
 #include <stdatomic.h>
+#include <string.h>
 
 #include "kernels/compute/conv_methods.h"
 #include "kernels/compute/winograd.h"
@@ -16,6 +17,7 @@ enum {
   STRIP = 48,  // Input channels transformed at once: whole tiles, and whole vectors at every width.
   FILTER_ROWS = 8,
   SUM_FLOATS = 4096,
+  REDO_COST = 8,  // Of summing a vector of filters again by itself, over its share of a direct product.
 };
 
 typedef struct {
@@ -27,19 +29,59 @@ typedef struct {
   int64_t kept_strips;                // Strips of sums that wait for a later block of patches.
   lz_planes inputs, gradients, sums;  // `inputs` and `sums` are for one strip.
   float *parts;                       // [share] of filters.
-  atomic_bool finite;
+  _Atomic int64_t redone_left;        // Of vectors of filters. Below zero, the direct method takes the call.
 } plan;
+
+// The patches that a task sums, and its first output channel.
+typedef struct {
+  int64_t first, end, out;
+} share_of_task;
 
 static int64_t filter_floats(const plan *p) { return 9 * p->x.channels * p->dy.channels; }
 
-// Turns the sums of `rows` input channels by `cols` output channels into taps, at `filters`.
-static bool store_filters(const plan *p, const lz_planes *sums, int64_t rows, int64_t cols, float *taps,
-                          float *filters) {
-  bool finite = true;
+// Sums one vector of an input channel's filters directly.
+static void redo_taps(const plan *p, const share_of_task *share, int64_t in, int64_t col, float *out_taps,
+                      int64_t tap_stride) {
+  const lz_patch_grid *x = &p->x, *dy = &p->dy;
+  for (int tap = 0; tap < 9; tap++) memset(out_taps + tap * tap_stride, 0, lz_float_bytes(p->simd->lanes));
+  lz_patch_taps_args args = {.x_height = x->height,
+                             .x_width = x->width,
+                             .x_stride = x->channels,
+                             .dy_height = dy->height,
+                             .dy_width = dy->width,
+                             .dy_stride = dy->channels,
+                             .top_padding = x->top_padding,
+                             .left_padding = x->left_padding,
+                             .count = dy->channels - share->out - col,
+                             .taps = out_taps,
+                             .tap_stride = tap_stride};
+  for (int64_t patch = share->first; patch < share->end; patch++) {
+    const int64_t patch_row = patch / dy->patches_across, image = patch_row / dy->patches_down;
+    args.x = p->pass->x + image * lz_patch_grid_image_floats(x) + in;
+    args.dy = p->pass->dy + image * lz_patch_grid_image_floats(dy) + share->out + col;
+    args.top = patch_row % dy->patches_down * LZ_WINOGRAD_OUT;
+    args.left = patch % dy->patches_across * LZ_WINOGRAD_OUT;
+    p->simd->patch_taps(&args);
+  }
+}
+
+// Turns the sums of `rows` input channels from `in`, by `cols` output channels, into taps at `filters`.
+static void store_filters(plan *p, const share_of_task *share, const lz_planes *sums, int64_t in,
+                          int64_t rows, int64_t cols, float *taps, float *filters) {
+  const int64_t stride = sums->row_stride;
+  bool doubted[FILTER_ROWS * (TASK_CHANNELS + LZ_MAX_PANEL)];
   for (int64_t row = 0; row < rows; row += FILTER_ROWS) {
     const int64_t count = lz_min64(FILTER_ROWS, rows - row);
-    finite &= p->simd->winograd_filter_gradient(&(lz_winograd_filter_args){
-        count, cols, sums->row_stride, taps, sums->data + row * sums->row_stride, sums->plane_stride, false});
+    if (!p->simd->winograd_filter_gradient(&(lz_winograd_filter_args){
+            count, cols, stride, taps, sums->data + row * stride, sums->plane_stride, .doubted = doubted})) {
+      p->redone_left = -1;
+    }
+    for (int64_t i = 0; i < count; i++) {
+      for (int64_t col = 0; col < cols; col += p->simd->lanes) {
+        if (doubted[i * stride + col] && --p->redone_left >= 0)
+          redo_taps(p, share, in + row + i, col, taps + 9 * i * stride + col, stride);
+      }
+    }
     // A few filters at a time, so that their cache lines are filled before they are left.
     for (int64_t col = 0; col < cols; col += 8) {
       p->simd->transpose(&(lz_transpose_args){9 * count, lz_min64(8, cols - col), taps + col,
@@ -47,11 +89,11 @@ static bool store_filters(const plan *p, const lz_planes *sums, int64_t rows, in
                                               9 * p->x.channels});
     }
   }
-  return finite;
 }
 
 static void gradient_task(void *context, int64_t task, float *scratch) {
   plan *p = context;
+  if (p->redone_left < 0) return;
   const int64_t out = task % p->out_tasks * p->task_out, cols = lz_min64(p->task_out, p->dy.channels - out);
   const int64_t first_in = task / p->out_tasks % p->in_tasks * p->task_in;
   const int64_t end_in = lz_min64(first_in + p->task_in, p->x.channels);
@@ -85,9 +127,10 @@ static void gradient_task(void *context, int64_t task, float *scratch) {
       lz_patch_grid_transform(&p->x, p->simd->winograd_input, p->pass->x, patch, product.depth, in,
                               product.rows, &inputs);
       lz_planes_multiply(p->simd, product, &inputs, &gradients, &sums);
-      const bool last = patch + product.depth == end;
-      if (last && !store_filters(p, &sums, product.rows, cols, taps, filters + 9 * in))
-        atomic_store(&p->finite, false);
+      if (patch + product.depth == end) {
+        store_filters(p, &(share_of_task){first, end, out}, &sums, in, product.rows, cols, taps,
+                      filters + 9 * in);
+      }
     }
   }
 }
@@ -130,7 +173,7 @@ static void choose_blocks(plan *p, int64_t threads) {
   p->sums = lz_planes_layout(STRIP, p->task_out);
 }
 
-bool lz_conv_winograd_filter_gradient(const lz_conv_filter_pass *pass, bool *out_finite) {
+bool lz_conv_winograd_filter_gradient(const lz_conv_filter_pass *pass, bool *out_is_left) {
   const lz_cpu *cpu = pass->cpu;
   const lz_convolution *conv = pass->conv;
   const lz_sweep_axis *down = &conv->sweep.down, *across = &conv->sweep.across;
@@ -140,23 +183,26 @@ bool lz_conv_winograd_filter_gradient(const lz_conv_filter_pass *pass, bool *out
             .simd = cpu->simd,
             .x = {down->in, across->in, conv->in_channels, down->padding, across->padding, rows, cols},
             .dy = {down->out, across->out, conv->out_channels, 0, 0, rows, cols},
-            .patches = conv->sweep.batch * rows * cols,
-            .finite = true};
+            .patches = conv->sweep.batch * rows * cols};
+  *out_is_left = lz_has_coarse_part(pass->x, conv->sweep.batch, lz_patch_grid_image_floats(&p.x)) ||
+                 lz_has_coarse_part(pass->dy, conv->sweep.batch, lz_patch_grid_image_floats(&p.dy));
+  if (*out_is_left) return true;
   const double cycles = (double)(conv->in_channels * conv->out_channels) / (double)p.simd->lanes *
                         (100 + 25 * (double)p.patches);
   choose_blocks(&p, lz_cpu_threads_for(cpu, cycles));
+  p.redone_left = p.shares * conv->in_channels * lz_ceil_div(conv->out_channels, p.simd->lanes) / REDO_COST;
 
   const int64_t scratch_floats = lz_planes_floats(&p.inputs) + lz_planes_floats(&p.gradients) +
                                  p.kept_strips * lz_planes_floats(&p.sums) + p.task_out * 9 * FILTER_ROWS;
   p.parts = p.shares > 1 ? lz_scratch_acquire(p.shares * filter_floats(&p)) : pass->dfilters;
   bool done = p.parts && lz_cpu_run(cpu, &(lz_job){p.shares * p.in_tasks * p.out_tasks, cycles,
                                                    scratch_floats, gradient_task, &p});
+  *out_is_left = p.redone_left < 0;
   if (p.shares > 1) {
     const lz_job sum = {lz_ceil_div(filter_floats(&p), SUM_FLOATS),
                         0.5 * (double)(p.shares * filter_floats(&p)), 0, sum_shares_task, &p};
-    done = done && lz_cpu_run(cpu, &sum);
+    done = done && (*out_is_left || lz_cpu_run(cpu, &sum));
     lz_scratch_release(p.parts);
   }
-  *out_finite = atomic_load(&p.finite);
   return done;
 }

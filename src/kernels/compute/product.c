@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-  MAX_DEPTH = 384,                // Of a block. A tile's rows of `a` then take 9 KiB.
+  MAX_DEPTH = LZ_MAX_PART_DEPTH,  // Of a block. A tile's rows of `a` then take 9 KiB.
   MAX_COLS = 512,                 // Of a block.
   MAX_ROWS = 1536,                // Of a task, so that its part of `c` is still cached for the next block.
   STRIP_ROWS = 8 * LZ_TILE_ROWS,  // Rows whose offsets are worked out at once.
@@ -120,7 +120,8 @@ static void split_for_threads(plan *p, int64_t threads) {
     const double pack = pack_cycles_per_float(&p->product.b_layout);
     const double by_rows = p->task_rows > LZ_TILE_ROWS ? pack / (double)p->task_rows : HUGE_VAL;
     const double by_cols = p->task_cols > p->simd->panel ? 0.2 / (double)p->task_cols : HUGE_VAL;
-    const double by_depth = p->task_depth > 64 ? 1.5 / (double)p->task_depth : HUGE_VAL;
+    const double by_depth =
+        p->task_depth > 64 && !p->product.part_depth ? 1.5 / (double)p->task_depth : HUGE_VAL;
     const double least = fmin(by_rows, fmin(by_cols, by_depth));
     // A thread that starts late leaves about half a task of imbalance, even when the tasks divide evenly.
     const double idle =
@@ -153,6 +154,8 @@ static void choose_blocks(plan *p, int64_t threads) {
   p->pack_b = needs_packed_b(p->simd, p->task_rows, &p->product.b_layout);
   if (!p->pack_b && p->rows <= LZ_TILE_ROWS && p->cols > panel)
     p->block_depth = lz_min64(p->block_depth, STREAMED_DEPTH);
+  const int64_t part = p->product.part_depth;
+  if (part) p->block_depth = lz_max64(p->block_depth / part, 1) * part;
 }
 
 // Copies a strip of `a` so that each tile's rows lie side by side, and points `block` at the copy.
@@ -179,6 +182,17 @@ static void pack_strip(lz_multiply_args *block, float *to, int64_t *rows, const 
   block->a_cols = packed_cols;
 }
 
+static void multiply_by_parts(const lz_simd *simd, const lz_multiply_args *strip, int64_t part_depth) {
+  lz_multiply_args part = *strip;
+  part.depth = part_depth;
+  for (int64_t k = 0; k < strip->depth; k += part_depth, part.accumulate = true) {
+    part.a_cols = strip->a_cols + k;
+    part.b = strip->b + k * strip->b_row_stride;
+    part.epilogue = k + part_depth == strip->depth ? strip->epilogue : (lz_epilogue){0};
+    simd->multiply(&part);
+  }
+}
+
 static void multiply_rows(const plan *p, const lz_multiply_args *block, int64_t first, int64_t end,
                           float *packed_a) {
   int64_t a_rows[STRIP_ROWS], c_rows[STRIP_ROWS], packed_cols[MAX_DEPTH];
@@ -191,7 +205,11 @@ static void multiply_rows(const plan *p, const lz_multiply_args *block, int64_t 
     lz_nest_offsets(&p->product.a_layout.rows, row, strip.rows, a_rows);
     lz_nest_offsets(&p->product.c_layout.rows, row, strip.rows, c_rows);
     if (p->pack_a) pack_strip(&strip, packed_a, a_rows, packed_cols);
-    p->simd->multiply(&strip);
+    if (p->product.part_depth) {
+      multiply_by_parts(p->simd, &strip, p->product.part_depth);
+    } else {
+      p->simd->multiply(&strip);
+    }
   }
 }
 
@@ -261,6 +279,7 @@ static void gather_block(const gathering *g, const float *parts, int64_t rows, i
 // `offsets` is NULL for a row whose floats are neighbours.
 static void store_row(const lz_epilogue *epilogue, const int64_t *offsets, int64_t count,
                       float *restrict sums, float *to) {
+  for (int64_t j = 0; epilogue->bias && j < count; j++) sums[j] += epilogue->bias[j];
   for (int64_t j = 0; epilogue->scale && j < count; j++) sums[j] *= epilogue->scale[j];
   for (int64_t j = 0; epilogue->shift && j < count; j++) sums[j] += epilogue->shift[j];
   for (int64_t j = 0; epilogue->residual && j < count; j++)
@@ -274,8 +293,8 @@ static void store_row(const lz_epilogue *epilogue, const int64_t *offsets, int64
 static bool rows_are_transposes(const lz_product *m) {
   const lz_nest *cols = &m->c_layout.cols;
   const lz_epilogue *e = &m->epilogue;
-  return cols->size[0] == 1 && cols->stride[1] == 1 && cols->stride[2] == cols->size[1] && !e->scale &&
-         !e->shift && !e->residual && !e->relu;
+  return cols->size[0] == 1 && cols->stride[1] == 1 && cols->stride[2] == cols->size[1] && !e->bias &&
+         !e->scale && !e->shift && !e->residual && !e->relu;
 }
 
 static void transpose_task(void *context, int64_t task, float *scratch) {
@@ -320,8 +339,9 @@ bool lz_product_run(const lz_cpu *cpu, const lz_product *product) {
   m.b_layout = merged_layout(&m.b_layout);
   m.c_layout = merged_layout(&m.c_layout);
   const int64_t rows = lz_nest_size(&m.c_layout.rows), cols = lz_nest_size(&m.c_layout.cols);
-  if (lz_min64(rows, cols) <= LZ_DOTS_FEW && !cpu->simd->takes_pairs && is_contiguous(&m.a_layout.cols) &&
-      is_contiguous(&m.b_layout.rows) && lz_nest_size(&m.a_layout.cols) >= LEAST_DOT_DEPTH) {
+  if (lz_min64(rows, cols) <= LZ_DOTS_FEW && !cpu->simd->takes_pairs && !m.part_depth &&
+      is_contiguous(&m.a_layout.cols) && is_contiguous(&m.b_layout.rows) &&
+      lz_nest_size(&m.a_layout.cols) >= LEAST_DOT_DEPTH) {
     return lz_product_run_as_dots(cpu, &m);
   }
   const lz_matrix_layout a_transposed = transposed(&m.a_layout), b_transposed = transposed(&m.b_layout);
@@ -335,7 +355,8 @@ bool lz_product_run(const lz_cpu *cpu, const lz_product *product) {
       (swapped ? swapped_cycles : straight_cycles) * (double)lz_nest_size(&m.c_layout.batch);
   plan p = {.simd = cpu->simd, .product = m};
   if (swapped)
-    p.product = (lz_product){.a = m.b, .b = m.a, .a_layout = b_transposed, .b_layout = a_transposed};
+    p.product = (lz_product){
+        .a = m.b, .b = m.a, .a_layout = b_transposed, .b_layout = a_transposed, .part_depth = m.part_depth};
   choose_blocks(&p, lz_cpu_threads_for(cpu, cycles));
 
   const int64_t outputs = p.batch * p.depth_tasks;

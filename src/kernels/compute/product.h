@@ -8,7 +8,7 @@
 
 #include "kernels/compute/cpu.h"
 
-enum { LZ_NEST_RANK = 3 };
+enum { LZ_NEST_RANK = 3, LZ_MAX_PART_DEPTH = 384 };
 
 // Outermost first; unused dimensions have size 1. Strides count floats, and may be zero or negative.
 typedef struct {
@@ -36,7 +36,10 @@ typedef struct {
   float *c;
   lz_matrix_layout a_layout, b_layout, c_layout;
   lz_epilogue epilogue;
-  int64_t epilogue_batch_stride;  // How far `scale` and `shift` move from one product to the next.
+  int64_t epilogue_batch_stride;  // How far its vectors move from one product to the next.
+  // If set, divides the inner size, which is not zero. Each run of so many terms is summed by itself, and the
+  // runs are added in order, so the result rounds as a sum of that many products.
+  int64_t part_depth;
 } lz_product;
 
 bool lz_product_run(const lz_cpu *cpu, const lz_product *product);

@@ -19,6 +19,7 @@ typedef struct {
 
 static void store(const lz_product *m, int64_t batch, int64_t channel, int64_t at, float sum) {
   const lz_epilogue e = lz_epilogue_at(&m->epilogue, batch * m->epilogue_batch_stride + channel, at);
+  if (e.bias) sum += *e.bias;
   if (e.scale) sum *= *e.scale;
   if (e.shift) sum += *e.shift;
   if (e.residual) sum += *e.residual;

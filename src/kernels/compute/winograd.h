@@ -1,8 +1,15 @@
 // What the two Winograd drivers share: images cut into patches, and the layout of their transformed planes.
+//
+// The method's error follows the largest values of a patch, and the direct method's those of a window. So the
+// drivers leave to the direct method whatever would show the difference; docs/kernels.md lists the rules.
 #ifndef LZ_KERNELS_COMPUTE_WINOGRAD_H_
 #define LZ_KERNELS_COMPUTE_WINOGRAD_H_
 
 #include "kernels/compute/cpu.h"
+
+// Whether any of `parts` consecutive runs of floats, not all zero, are small multiples of one power of two,
+// as masks and whole numbers are. The direct method may sum their products exactly.
+bool lz_has_coarse_part(const float *values, int64_t parts, int64_t part_floats);
 
 // Images under a grid of patches, 4 pixels apart, whose first corner lies at (-top_padding, -left_padding).
 typedef struct {
@@ -10,6 +17,10 @@ typedef struct {
   int64_t top_padding, left_padding;
   int64_t patches_down, patches_across;
 } lz_patch_grid;
+
+static inline int64_t lz_patch_grid_image_floats(const lz_patch_grid *grid) {
+  return grid->height * grid->width * grid->channels;
+}
 
 // 36 matrices with a row for each patch, or for each input channel.
 typedef struct {
@@ -42,7 +53,7 @@ static inline int64_t lz_patch_grid_locate(const lz_patch_grid *grid, int64_t pa
       .planes = planes->data + row * planes->row_stride,
       .plane_stride = planes->plane_stride,
   };
-  return patch_row / grid->patches_down * grid->height * grid->width * grid->channels + channel;
+  return patch_row / grid->patches_down * lz_patch_grid_image_floats(grid) + channel;
 }
 
 // Transforms some channels of patches [first, first + count) into the rows of `planes`.

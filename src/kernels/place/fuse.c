@@ -12,7 +12,7 @@ typedef struct {
     lz_product_params product;
     lz_normalize_params normalize;
   } params;
-  lz_value own[2], scale, shift, residual;
+  lz_value own[2], bias, scale, shift, residual;
 } fused_call;
 
 static bool open_call(lz_value result, fused_call *out_call) {
@@ -22,6 +22,7 @@ static bool open_call(lz_value result, fused_call *out_call) {
   *out_call = (fused_call){call, .own = {node->operands[0], node->operands[1]}};
   memcpy(&out_call->params, lz_placed_params(node), lz_kernel_calls[call].param_bytes);
   const lz_value *next = node->operands + 2;
+  if (out_call->params.fusion.bias) out_call->bias = *next++;
   if (out_call->params.fusion.scale) out_call->scale = *next++;
   if (out_call->params.fusion.shift) out_call->shift = *next++;
   if (out_call->params.fusion.residual) out_call->residual = *next;
@@ -30,10 +31,13 @@ static bool open_call(lz_value result, fused_call *out_call) {
 
 static lz_value close_call(fused_call *fused, const lz_type *type) {
   lz_fusion *fusion = &fused->params.fusion;
-  *fusion = (lz_fusion){fusion->channels, fused->scale != NULL, fused->shift != NULL, fused->residual != NULL,
-                        fusion->relu};
-  lz_value operands[5] = {fused->own[0], fused->own[1]};
+  fusion->bias = fused->bias != NULL;
+  fusion->scale = fused->scale != NULL;
+  fusion->shift = fused->shift != NULL;
+  fusion->residual = fused->residual != NULL;
+  lz_value operands[6] = {fused->own[0], fused->own[1]};
   int count = 2;
+  if (fused->bias) operands[count++] = fused->bias;
   if (fused->scale) operands[count++] = fused->scale;
   if (fused->shift) operands[count++] = fused->shift;
   if (fused->residual) operands[count++] = fused->residual;
@@ -53,7 +57,8 @@ static lz_value channel_vector(lz_value x, int64_t channels) {
              : NULL;
 }
 
-// The epilogue's order is fixed: scale, shift, residual, ReLU.
+// The epilogue's order is fixed, and an operation joins only at its end: to merge two vectors would regroup
+// the user's arithmetic.
 static bool absorb(fused_call *fused, lz_prim prim, lz_value other) {
   if (fused->params.fusion.relu) return false;
   if (prim == LZ_MAX) {
@@ -62,11 +67,10 @@ static bool absorb(fused_call *fused, lz_prim prim, lz_value other) {
   }
   if (fused->residual || lz_rank(other) == 0) return false;
   lz_value vector = channel_vector(other, fused->params.fusion.channels);
-  if (vector && prim == LZ_ADD) {
-    fused->shift = fused->shift ? lz_add(fused->shift, vector) : vector;
-  } else if (vector) {
-    fused->scale = fused->scale ? lz_mul(fused->scale, vector) : vector;
-    if (fused->shift) fused->shift = lz_mul(fused->shift, vector);
+  if (vector && prim == LZ_ADD && !fused->shift) {
+    *(fused->bias || fused->scale ? &fused->shift : &fused->bias) = vector;
+  } else if (vector && prim == LZ_MUL && !fused->scale && !fused->shift) {
+    fused->scale = vector;
   } else if (prim == LZ_ADD && other->node->prim != LZ_BROADCAST) {
     fused->residual = other;
   } else {

@@ -58,8 +58,9 @@ static bool place_product(const lz_node *node, lz_value a, lz_value b, lz_value 
   lz_value c = node->results;
   const int64_t rows = lz_dim(c, -2), cols = lz_dim(c, -1);
   const double each = (double)(rows * cols) * (double)lz_dim(a, -1);
+  const int64_t part_depth = node->attr_count ? node->attrs[0] : 0;
   const bool is_small = each < (lz_count(c) > rows * cols ? SMALL_PRODUCT_IN_BATCH : SMALL_PRODUCT);
-  if (lz_rank(c) > 2 + LZ_NEST_RANK || is_small) return false;
+  if (lz_rank(c) > 2 + LZ_NEST_RANK || (is_small && !part_depth)) return false;
   lz_strided a_view = lz_strided_trace(a), b_view = lz_strided_trace(b), c_view = lz_strided_whole(c);
   const bool takes_pairs = take_pairs(a, b, &a_view, &b_view);
   lz_product_params params = {{cols},
@@ -68,7 +69,8 @@ static bool place_product(const lz_node *node, lz_value a, lz_value b, lz_value 
                               matrix_layout(a, &a_view),
                               matrix_layout(b, &b_view),
                               matrix_layout(c, &c_view),
-                              takes_pairs};
+                              takes_pairs,
+                              part_depth};
   if (takes_pairs) {
     params.a.cols.size[LZ_NEST_RANK - 1] = params.b.rows.size[LZ_NEST_RANK - 1] = lz_dim(a, -1) / 2;
   } else {

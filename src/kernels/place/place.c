@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/host.h"
 #include "kernels/kernels.h"
 
 lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec) {
@@ -83,7 +82,9 @@ static lz_status prune(const lz_program *source, lz_program **out_program) {
 }
 
 lz_status lz_kernels_place(const lz_program *source, lz_program **out_program) {
-  if (!lz_env_flag("LAZULI_CPU_KERNELS", true)) return prune(source, out_program);
+  bool is_on = true;
+  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &is_on));
+  if (!is_on) return prune(source, out_program);
   static lz_status (*const passes[])(const lz_program *, lz_program **) = {
       lz_simplify_for_kernels, choose_kernels, refine_kernels,         prune,
       lz_place_loops,          prune,          lz_place_update_copies, lz_place_in_place};

@@ -35,6 +35,8 @@ static lz_value read_past_updates(const lz_bounds *bounds, lz_value x) {
 }
 
 // ---- A sum of shallow products, as the gradient of a shared weight is: a b + c d = [a c] [b; d] ----
+//
+// The kernel still sums each part by itself, and adds the parts in the user's order.
 
 static lz_value swapped(lz_value matrix) { return lz_swap_dims(matrix, 0, 1); }
 
@@ -65,12 +67,18 @@ static lz_value join_products(const lz_rewriter *rewriter, const lz_node *node, 
   if (!first || !next || (first == operands[0]) != (next == operands[1])) return NULL;
   lz_value a = swapped(first->node->operands[0]), b = first->node->operands[1];
   lz_value c = swapped(next->node->operands[0]), d = next->node->operands[1];
+  const int64_t part_depth = lz_dim(d, 0);
+  const bool is_one_more_part =
+      next->node->attr_count == 0 && part_depth > 0 && part_depth <= LZ_MAX_PART_DEPTH &&
+      part_depth == (first->node->attr_count ? first->node->attrs[0] : lz_dim(b, 0));
   const bool copies_less = 2 * (lz_count(c) + lz_count(d)) <= lz_count(next);
-  if (!copies_less || lz_dim(b, 0) + lz_dim(d, 0) > MOST_JOINED_DEPTH ||
+  if (!is_one_more_part || !copies_less || lz_dim(b, 0) + lz_dim(d, 0) > MOST_JOINED_DEPTH ||
       lz_max64(part_count(a), part_count(b)) >= MOST_JOINED_PARTS) {
     return NULL;
   }
-  lz_value sum = lz_matmul(swapped(stack_rows(a, c)), stack_rows(b, d));
+  lz_value left = swapped(stack_rows(a, c)), right = stack_rows(b, d);
+  lz_value sum = lz_graph_add(rewriter->graph,
+                              &(lz_node_spec){LZ_MATMUL, LZ_OPERANDS(left, right), LZ_ATTRS(part_depth)});
   return first == operands[0] ? sum : swapped(sum);
 }
 

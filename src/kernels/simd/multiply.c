@@ -28,7 +28,9 @@ LZ_INLINE void store_tile(const lz_multiply_args *args, tile sums, int64_t row, 
   int64_t at[LZ_TILE_ROWS];
   LZ_UNROLL for (int i = 0; i < rows; i++) at[i] = args->c_rows[row + i] + col;
   if (args->accumulate) FOR_TILE(i, v) sums[i][v] += LOAD(c + at[i], v);
-  if (epilogue->scale) FOR_TILE(i, v) sums[i][v] *= LOAD(epilogue->scale + col, v);
+  if (epilogue->bias) FOR_TILE(i, v) sums[i][v] += LOAD(epilogue->bias + col, v);
+  if (epilogue->scale)
+    FOR_TILE(i, v) sums[i][v] = lz_vec_rounded(sums[i][v] * LOAD(epilogue->scale + col, v));
   if (epilogue->shift) FOR_TILE(i, v) sums[i][v] += LOAD(epilogue->shift + col, v);
   if (epilogue->residual) FOR_TILE(i, v) sums[i][v] += LOAD(epilogue->residual + at[i], v);
   if (epilogue->relu) FOR_TILE(i, v) sums[i][v] = lz_vec_relu(sums[i][v]);

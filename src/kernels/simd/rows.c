@@ -63,7 +63,8 @@ void LZ_SIMD(norm_row)(const lz_norm_row_args *args) {
     squares += d * d;
   }
   // What rounding took from the first sum shows up as the mean of the deviations.
-  const float error = lz_vec_sum(errors) / width, variance = lz_vec_sum(squares) / width - error * error;
+  const float error = lz_vec_sum(errors) / width, mean_square = lz_vec_sum(squares) / width;
+  const float variance = isinf(mean_square) ? mean_square : mean_square - error * error;
   const float mean = isfinite(error) ? guess + error : guess;
   const float inverse_std = 1 / sqrtf((variance < 0 ? 0 : variance) + row.epsilon);
   for (int64_t at = 0; at < row.width; at += LZ_LANES) {

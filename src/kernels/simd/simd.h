@@ -20,17 +20,18 @@ enum {
   LZ_WINOGRAD_PLANES = LZ_WINOGRAD_IN * LZ_WINOGRAD_IN,
 };
 
-// What happens to a result before it is stored: relu(result * scale + shift + residual). Each part is
-// optional.
+// What happens to a result before it is stored: relu((result + bias) * scale + shift + residual). Each part
+// is optional, and rounds as an operator of its own would.
 typedef struct {
-  const float *scale, *shift;  // One entry for each channel, or column.
-  const float *residual;       // Laid out as the output, which it must not overlap.
-  bool relu;                   // Keeps NaN.
+  const float *bias, *scale, *shift;  // One entry for each channel, or column.
+  const float *residual;              // Laid out as the output, which it must not overlap.
+  bool relu;                          // Keeps NaN.
 } lz_epilogue;
 
 // The epilogue of the part of an output that starts at `channel`, `offset` floats in.
 static inline lz_epilogue lz_epilogue_at(const lz_epilogue *whole, int64_t channel, int64_t offset) {
   lz_epilogue part = *whole;
+  if (part.bias) part.bias += channel;
   if (part.scale) part.scale += channel;
   if (part.shift) part.shift += channel;
   if (part.residual) part.residual += offset;
@@ -104,7 +105,20 @@ typedef struct {
   float *taps, *planes;
   int64_t plane_stride;
   bool flip;  // Turns each filter by half a turn before transforming it.
+  // From planes to taps: doubted[row * row_stride + col] is set, at the start of each vector, if one of its
+  // filters has taps so much smaller than its planes that their rounding shows.
+  bool *doubted;
 } lz_winograd_filter_args;
+
+// The gradient of one vector of 3x3 filters of one input channel, from a square of 4x4 pixels of dy:
+// taps[tap * tap_stride + lane] += Σ x(top + i - top_padding + tap / 3, ...) * dy(top + i, ...)[lane].
+typedef struct {
+  const float *x, *dy;  // The images' first pixels, at those channels.
+  int64_t x_height, x_width, x_stride, dy_height, dy_width, dy_stride;
+  int64_t top, left, top_padding, left_padding, count;
+  float *taps;
+  int64_t tap_stride;
+} lz_patch_taps_args;
 
 // Sums down the columns of `count` floats in rows of `width`; the last row may be short. With d = x - center
 // and g = `weight` (laid out as x) or else d: sum = Σ g and product = Σ g d. Without `center`, sum = Σ x
@@ -202,9 +216,10 @@ typedef struct {
   X(void, transpose, lz_transpose_args) \
   X(void, winograd_input, lz_winograd_patch_args)            /* 6x6 pixels to planes */ \
   X(void, winograd_output_gradient, lz_winograd_patch_args)  /* 4x4 pixels to planes */ \
-  X(bool, winograd_output, lz_winograd_patch_args)           /* planes to 4x4 pixels; all finite? */ \
-  X(void, winograd_filter, lz_winograd_filter_args)          /* taps to planes */ \
+  X(bool, winograd_output, lz_winograd_patch_args)           /* planes to 4x4 pixels; finite and even? */ \
+  X(int64_t, winograd_filter, lz_winograd_filter_args)       /* taps to planes; counts zeros */ \
   X(bool, winograd_filter_gradient, lz_winograd_filter_args) /* planes to taps; all finite? */ \
+  X(void, patch_taps, lz_patch_taps_args) \
   X(void, column_sums, lz_column_sums_args) \
   X(void, column_affine, lz_column_affine_args) \
   X(void, reduce_rows, lz_reduce_args) \

@@ -99,6 +99,17 @@ LZ_INLINE lz_vec lz_vec_select(lz_ivec mask, lz_vec yes, lz_vec no) {
 
 LZ_INLINE lz_vec lz_vec_relu(lz_vec v) { return (lz_vec)(~(v < 0.0F) & (lz_ivec)v); }
 
+// Keeps the compiler from fusing a product with the sum that reads it. The other builds have no such
+// instruction.
+LZ_INLINE lz_vec lz_vec_rounded(lz_vec product) {
+#if defined(LZ_VEC_AVX512) || defined(LZ_VEC_AVX2)
+  __asm__("" : "+v"(product));
+#elif defined(__aarch64__) && LZ_LANES == 4
+  __asm__("" : "+w"(product));
+#endif
+  return product;
+}
+
 LZ_INLINE float lz_vec_sum(lz_vec v) {
   float lanes[LZ_LANES];
   lz_vec_store(lanes, v);
@@ -111,7 +122,8 @@ LZ_INLINE float lz_vec_sum(lz_vec v) {
 // Applies an epilogue to `count` lanes that start at `channel` and will be stored at `offset`.
 LZ_INLINE lz_vec lz_vec_finish(lz_vec v, const lz_epilogue *epilogue, int64_t channel, int64_t offset,
                                int64_t count) {
-  if (epilogue->scale) v *= lz_vec_load_first(epilogue->scale + channel, count);
+  if (epilogue->bias) v += lz_vec_load_first(epilogue->bias + channel, count);
+  if (epilogue->scale) v = lz_vec_rounded(v * lz_vec_load_first(epilogue->scale + channel, count));
   if (epilogue->shift) v += lz_vec_load_first(epilogue->shift + channel, count);
   if (epilogue->residual) v += lz_vec_load_first(epilogue->residual + offset, count);
   return epilogue->relu ? lz_vec_relu(v) : v;

@@ -3,7 +3,7 @@
 // In one dimension, y = Aᵀ[(G w) ⊙ (Bᵀ x)] and dw = Gᵀ[(A dy) ⊙ (Bᵀ x)]; in two, each transform runs down and
 // then across. The matrices come from interpolating at 0, ±P, ±Q and infinity. Points on either side of 1
 // keep their entries close in size, which rounds better than the usual ±1 and ±2.
-#include "kernels/simd/vec.h"
+#include "kernels/simd/functions.h"
 
 #define P 0.625F
 #define Q 1.5F
@@ -15,6 +15,17 @@
 #define WEIGHT_Q (1 / (2 * Q2 * (Q2 - P2)))
 
 enum { IN = LZ_WINOGRAD_IN, OUT = LZ_WINOGRAD_OUT, TAPS = 3 };
+
+// A patch is uneven if one pixel, summed over its channels, is this many times another. Fewer channels than
+// these can be so by chance.
+enum { MOST_CONTRAST = 16, LEAST_JUDGED_CHANNELS = 8 };
+
+// A filter's gradient is doubted if one, three or all of its taps are below these shares of the sum of its
+// planes' magnitudes, which is some 200 times an ordinary tap. The first is above the rounding of a sum that
+// should be zero, and chance seldom meets any of them.
+#define ONE_TAP_BELOW 0x1p-23F
+#define THREE_TAPS_BELOW 0x1p-14F
+#define ALL_TAPS_BELOW 0x1p-11F
 
 LZ_INLINE void apply_bt(const lz_vec x[IN], lz_vec out[IN]) {
   const lz_vec even_p = x[4] - Q2 * x[2], odd_p = x[3] - Q2 * x[1];
@@ -85,25 +96,25 @@ LZ_INLINE void widen_rows(int side, lz_vec half[][IN], float *planes, int64_t pl
   }
 }
 
-// Both passes from the planes. Returns zeros if every result is finite, and a NaN if not.
+// Both passes from the planes. Returns the sum of their magnitudes.
 LZ_INLINE lz_vec narrow_planes(int side, const float *planes, int64_t plane_stride, lz_vec out[][OUT]) {
-  lz_vec half[IN][OUT], poison = {0};
+  lz_vec half[IN][OUT], total = {0};
   LZ_UNROLL for (int i = 0; i < IN; i++) {
-    lz_vec row[IN];
-    LZ_UNROLL for (int j = 0; j < IN; j++, planes += plane_stride) row[j] = lz_vec_load(planes);
+    lz_vec row[IN], of_row = {0};
+    LZ_UNROLL for (int j = 0; j < IN; j++, planes += plane_stride) {
+      row[j] = lz_vec_load(planes);
+      of_row = j ? of_row + lz_vec_abs(row[j]) : lz_vec_abs(row[j]);
+    }
+    total += of_row;
     narrow(side, row, half[i]);
   }
   LZ_UNROLL for (int j = 0; j < side; j++) {
-    lz_vec column[IN], result[OUT], total = {0};
+    lz_vec column[IN], result[OUT];
     LZ_UNROLL for (int i = 0; i < IN; i++) column[i] = half[i][j];
     narrow(side, column, result);
-    LZ_UNROLL for (int i = 0; i < side; i++) {
-      out[i][j] = result[i];
-      total = i ? total + result[i] : result[i];
-    }
-    poison += total * 0.0F;
+    LZ_UNROLL for (int i = 0; i < side; i++) out[i][j] = result[i];
   }
-  return poison;
+  return total;
 }
 
 LZ_INLINE bool inside(int64_t position, int64_t size) { return position >= 0 && position < size; }
@@ -153,39 +164,67 @@ LZ_INLINE void store_pixels(const lz_winograd_patch_args *args, lz_vec out[OUT][
   }
 }
 
+// Pixels past the image's edge add to the rounding of the others, but their own does not matter.
+LZ_INLINE bool is_finite_and_even(lz_vec magnitudes[OUT][OUT], int64_t rows, int64_t cols, int64_t channels) {
+  float least = INFINITY, most = 0, total = 0;
+  LZ_UNROLL for (int i = 0; i < OUT; i++) {
+    LZ_UNROLL for (int j = 0; j < OUT; j++) {
+      const float pixel = lz_vec_sum(magnitudes[i][j]);
+      total += pixel;
+      most = pixel > most ? pixel : most;
+      least = i < rows && j < cols && pixel < least ? pixel : least;
+    }
+  }
+  return isfinite(total) && (channels < LEAST_JUDGED_CHANNELS || most <= MOST_CONTRAST * least);
+}
+
 bool LZ_SIMD(winograd_output)(const lz_winograd_patch_args *args) {
   const lz_winograd_patch_args patch = *args;  // A copy cannot alias the stores.
   const int64_t rows = patch.height - patch.top < OUT ? patch.height - patch.top : OUT;
   const int64_t cols = patch.width - patch.left < OUT ? patch.width - patch.left : OUT;
-  lz_vec poison = {0};
+  lz_vec magnitudes[OUT][OUT];
+  LZ_UNROLL for (int i = 0; i < OUT * OUT; i++) magnitudes[i / OUT][i % OUT] = (lz_vec){0};
   for (int64_t c = 0; c < patch.channels; c += LZ_LANES) {
     lz_vec out[OUT][OUT];
-    poison += narrow_planes(OUT, patch.planes + c, patch.plane_stride, out);
+    narrow_planes(OUT, patch.planes + c, patch.plane_stride, out);
+    LZ_UNROLL for (int i = 0; i < OUT * OUT; i++) magnitudes[i / OUT][i % OUT] +=
+        lz_vec_abs(out[i / OUT][i % OUT]);
     if (cols == OUT && c + LZ_LANES <= patch.channels) {
       store_pixels(&patch, out, rows, OUT, c, LZ_LANES);
     } else {
       store_pixels(&patch, out, rows, cols, c, patch.channels - c);
     }
   }
-  return lz_vec_sum(poison) == 0;
+  return is_finite_and_even(magnitudes, rows, cols, patch.channels);
 }
 
-void LZ_SIMD(winograd_filter)(const lz_winograd_filter_args *args) {
+// A true comparison is -1, so lanes count by subtracting them.
+LZ_INLINE int64_t total_count(lz_ivec counts) {
+  return (int64_t)lz_vec_sum(__builtin_convertvector(counts, lz_vec));
+}
+
+int64_t LZ_SIMD(winograd_filter)(const lz_winograd_filter_args *args) {
   const lz_winograd_filter_args filters = *args;
   const int64_t tap_stride = filters.flip ? -filters.row_stride : filters.row_stride;
+  lz_ivec all_zeros = {0};
   for (int64_t row = 0; row < filters.rows; row++) {
     const float *taps = filters.taps + (row * 9 + (filters.flip ? 8 : 0)) * filters.row_stride;
     for (int64_t col = 0; col < filters.cols; col += LZ_LANES) {
       lz_vec half[TAPS][IN];
+      lz_ivec zeros = {0};
       LZ_UNROLL for (int j = 0; j < TAPS; j++) {
         lz_vec column[TAPS];
-        LZ_UNROLL for (int i = 0; i < TAPS; i++) column[i] =
-            lz_vec_load(taps + (i * TAPS + j) * tap_stride + col);
+        LZ_UNROLL for (int i = 0; i < TAPS; i++) {
+          column[i] = lz_vec_load(taps + (i * TAPS + j) * tap_stride + col);
+          zeros -= column[i] == 0.0F;
+        }
         apply_g(column, half[j]);
       }
+      all_zeros += zeros & lz_vec_lanes_below(filters.cols - col);
       widen_rows(TAPS, half, filters.planes + row * filters.row_stride + col, filters.plane_stride);
     }
   }
+  return total_count(all_zeros);
 }
 
 bool LZ_SIMD(winograd_filter_gradient)(const lz_winograd_filter_args *args) {
@@ -194,12 +233,45 @@ bool LZ_SIMD(winograd_filter_gradient)(const lz_winograd_filter_args *args) {
   for (int64_t row = 0; row < filters.rows; row++) {
     for (int64_t col = 0; col < filters.cols; col += LZ_LANES) {
       lz_vec out[TAPS][OUT];
-      poison +=
+      const lz_vec scale =
           narrow_planes(TAPS, filters.planes + row * filters.row_stride + col, filters.plane_stride, out);
+      lz_ivec doubted = {0}, small_count = {0}, all_small = scale > 0.0F;
       LZ_UNROLL for (int tap = 0; tap < 9; tap++) {
-        lz_vec_store(filters.taps + (row * 9 + tap) * filters.row_stride + col, out[tap / TAPS][tap % TAPS]);
+        const lz_vec value = out[tap / TAPS][tap % TAPS], magnitude = lz_vec_abs(value);
+        lz_vec_store(filters.taps + (row * 9 + tap) * filters.row_stride + col, value);
+        doubted |= magnitude < ONE_TAP_BELOW * scale;
+        small_count -= magnitude < THREE_TAPS_BELOW * scale;
+        all_small &= magnitude < ALL_TAPS_BELOW * scale;
       }
+      poison += scale * 2.0F * 0.0F;  // No tap is twice that sum.
+      filters.doubted[row * filters.row_stride + col] =
+          total_count(doubted | all_small | (small_count >= 3)) != 0;
     }
   }
   return lz_vec_sum(poison) == 0;
+}
+
+void LZ_SIMD(patch_taps)(const lz_patch_taps_args *args) {
+  const lz_patch_taps_args a = *args;
+  lz_vec sums[TAPS * TAPS];
+  LZ_UNROLL for (int tap = 0; tap < 9; tap++) sums[tap] = (lz_vec){0};
+  float x[IN][IN];
+  for (int i = 0; i < IN; i++) {
+    for (int j = 0; j < IN; j++) {
+      const int64_t down = a.top - a.top_padding + i, across = a.left - a.left_padding + j;
+      const bool real = inside(down, a.x_height) && inside(across, a.x_width);
+      x[i][j] = real ? a.x[(down * a.x_width + across) * a.x_stride] : 0;
+    }
+  }
+  for (int i = 0; i < OUT && a.top + i < a.dy_height; i++) {
+    for (int j = 0; j < OUT && a.left + j < a.dy_width; j++) {
+      const lz_vec dy =
+          lz_vec_load_first(a.dy + ((a.top + i) * a.dy_width + a.left + j) * a.dy_stride, a.count);
+      LZ_UNROLL for (int tap = 0; tap < 9; tap++) sums[tap] += x[i + tap / TAPS][j + tap % TAPS] * dy;
+    }
+  }
+  LZ_UNROLL for (int tap = 0; tap < 9; tap++) {
+    float *to = a.taps + tap * a.tap_stride;
+    lz_vec_store(to, lz_vec_load(to) + sums[tap]);
+  }
 }
