@@ -56,10 +56,31 @@ class Autocast final : public c10::OperatorKernel {
   const Policy policy_;
 };
 
+// Another library registers its operators' rules only for the devices that it knows, and perhaps much later.
+// At the first call Python gives such an operator a kernel for xla.
+void adopt_rule(const OperatorHandle &op, c10::DispatchKeySet keys, Stack *stack) {
+  if (op.hasKernelForDispatchKey(DispatchKey::AutocastCPU) ||
+      op.hasKernelForDispatchKey(DispatchKey::AutocastCUDA))
+    call_python("lazuli::adopt_autocast_rule", {op.schema().name(), op.schema().overload_name()});
+  if (op.hasKernelForDispatchKey(kAutocastKey)) return op.redispatchBoxed(keys, stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAutocastKey), stack);
+}
+
+// So that they do not pay for that.
+void pass_other_aten_operators() {
+  for (const c10::OperatorName &name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.getNamespace() != "aten" ||
+        c10::Dispatcher::singleton().findOp(name)->hasKernelForDispatchKey(kAutocastKey))
+      continue;
+    library("aten", kAutocastKey).impl(c10::toString(name).c_str(), torch::CppFunction::makeFallthrough());
+  }
+}
+
 }  // namespace
 
 void register_autocast(torch::Library &ops) {
-  library("_", kAutocastKey).fallback(torch::CppFunction::makeFallthrough());
+  library("_", kAutocastKey).fallback(torch::CppFunction::makeFromBoxedFunction<adopt_rule>());
+  ops.def("pass_other_aten_operators", &pass_other_aten_operators);
   ops.def("bind_autocast", [](const std::string &name, int64_t policy) {
     library("aten", kAutocastKey)
         .impl(name.c_str(),

@@ -1,5 +1,4 @@
 // The device as PyTorch sees it: its guard, its storages, and the calls that start it and wait for it.
-#include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
@@ -22,10 +21,6 @@ int64_t device_count() {
   return count;
 }
 
-// Recording needs no autograd thread, which would cost each backward() a hand-over, hide the user's line and
-// Ctrl-C, and not exist if a backward() ran before the device started. The setting is per thread.
-void keep_backward_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
-
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
   c10::Device getDevice() const override { return {kDeviceType, current_index}; }
@@ -36,9 +31,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (device != previous) setDevice(device);
     return previous;
   }
-  // Autograd asks for the stream of the gradients that backward() starts from.
   c10::Stream getStream(c10::Device device) const override {
-    keep_backward_on_this_thread();
     return c10::Stream(c10::Stream::DEFAULT, device);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
@@ -60,7 +53,6 @@ c10::DataPtr make_data_ptr(lz_storage *storage, int64_t bytes, c10::Device devic
   const uintptr_t start = used.fetch_add((bytes / kAlignment + 1) * kAlignment, std::memory_order_relaxed);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   void *address = bytes == 0 ? nullptr : reinterpret_cast<void *>(kFirstAddress + start % kAddressCount);
-  keep_backward_on_this_thread();
   return {address, storage, release_storage, device};
 }
 
@@ -135,6 +127,7 @@ void register_device(torch::Library &ops) {
   ops.def("set_device", [](int64_t index) { current_index = checked_index(index); });
   ops.def("end_step", [](int64_t index) { check(lz_device_end_step(checked_index(index))); });
   ops.def("wait", [](int64_t index) { check(lz_device_wait(checked_index(index))); });
+  ops.def("finish", [] { check(lz_runtime_finish()); });
   ops.def("gpu", [](int64_t index) -> int64_t {
     int gpu = -1;
     check(lz_device_gpu(checked_index(index), &gpu));

@@ -52,6 +52,26 @@ std::vector<at::Generator> &default_generators() {
   return generators;
 }
 
+// The seed and the offset of each default generator.
+std::vector<int64_t> save_streams() {
+  std::vector<int64_t> words;
+  for (const at::Generator &generator : default_generators()) {
+    const lz_generator &stream = generator.get<Generator>()->stream;
+    words.insert(words.end(), {static_cast<int64_t>(stream.seed), static_cast<int64_t>(stream.offset)});
+  }
+  return words;
+}
+
+// For one device, or with -1 for all.
+void restore_streams(c10::IntArrayRef words, int64_t only) {
+  for (const at::Generator &generator : default_generators()) {
+    const size_t index = static_cast<uint8_t>(generator.device().index());
+    if (only >= 0 && index != static_cast<size_t>(only)) continue;
+    generator.get<Generator>()->stream = {static_cast<uint64_t>(words.at(2 * index)),
+                                          static_cast<uint64_t>(words.at(2 * index + 1))};
+  }
+}
+
 struct Hooks final : at::XLAHooksInterface {
   // Some versions of torch pass an argument.
   template <typename... Ignored>
@@ -90,9 +110,14 @@ void register_generators(torch::Library &ops) {
   // There is always a device 0, so its generator does not start the runtime.
   ops.def("default_generator",
           [](int64_t index) { return default_generators()[index == 0 ? 0 : checked_index(index)]; });
-  ops.def("seed_all", [](int64_t seed) {
-    for (at::Generator &generator : default_generators()) generator.set_current_seed(seed);
+  ops.def("seed_all", [](int64_t seed, bool apart) {
+    // The stride is large, since scripts add the rank to their seeds too.
+    const uint64_t stride = apart ? 0x9E3779B97F4A7C15 : 0;
+    for (at::Generator &generator : default_generators())
+      generator.set_current_seed(static_cast<uint64_t>(seed) + stride * generator.device().index());
   });
+  ops.def("save_streams", &save_streams);
+  ops.def("restore_streams", &restore_streams);
 }
 
 }  // namespace lazuli

@@ -159,6 +159,14 @@ bool can_shallow_copy(const at::Tensor &self, const at::Tensor &from) {
   return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
 }
 
+// Takes and gives a tensor of all a storage's bytes.
+at::Tensor clone_storage(const at::Tensor &bytes) {
+  lz_output copy = {
+      .dtype = LZ_U8, .rank = 1, .bytes = bytes.numel(), .sizes = {bytes.numel()}, .strides = {1}};
+  check(lz_storage_clone(core_storage(bytes.storage()), &copy.storage));
+  return adopt_output(copy, bytes.device());
+}
+
 std::string print_stablehlo(at::TensorList tensors, int64_t target) {
   const std::vector<lz_tensor> described = core_tensors(tensors);
   char *text = nullptr;
@@ -276,6 +284,7 @@ void register_tensors(torch::Library &ops) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_shallow_copy));
   }
   ops.def("stablehlo", &print_stablehlo);
+  ops.def("clone_storage", &clone_storage);
   ops.def("resize_storage",
           [](const at::Tensor &view, int64_t bytes) { resize_storage(view.storage(), bytes); });
 }

@@ -148,9 +148,15 @@ LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
 // "cpu", "cuda" or "tpu", as the plugin names itself.
 LZ_API LZ_MUST_USE lz_status lz_runtime_platform(const char **out_name);
-// Call before the process exits. Work that is still in flight after a short wait is abandoned, and the
-// process then leaves without running static destructors, which XLA's threads would not survive.
+// Waits for the steps of all devices, and returns the first error that nobody has been told of. Of pending
+// work it runs only the checks, such as that of an index. Does not start the runtime.
+LZ_API LZ_MUST_USE lz_status lz_runtime_finish(void);
+// Call before the process exits. An exit with status 0 then waits for lz_runtime_finish, and if that fails,
+// prints why and has status 1. Any other work is abandoned after a short wait, and the process then leaves
+// without running static destructors, which XLA's threads would not survive.
 LZ_API void lz_runtime_prepare_exit(void);
+// Has that exit take status 1 in place of 0, for an error that the host has printed.
+LZ_API void lz_runtime_fail_at_exit(void);
 
 // How accelerators may multiply float32 matrices, as torch.set_float32_matmul_precision names it.
 typedef enum lz_precision { LZ_PRECISION_HIGHEST, LZ_PRECISION_HIGH, LZ_PRECISION_MEDIUM } lz_precision;
@@ -213,6 +219,8 @@ typedef struct lz_storage lz_storage;
 LZ_API LZ_MUST_USE lz_status lz_storage_create(int device, int64_t bytes, lz_storage **out_storage);
 LZ_API void lz_storage_retain(lz_storage *storage);
 LZ_API void lz_storage_release(lz_storage *storage);
+// A storage with the same contents, which the two share until either is written.
+LZ_API LZ_MUST_USE lz_status lz_storage_clone(lz_storage *storage, lz_storage **out_storage);
 // Keeps the bytes that both sizes have.
 LZ_API LZ_MUST_USE lz_status lz_storage_resize(lz_storage *storage, int64_t bytes);
 

@@ -39,7 +39,8 @@ def attach() -> None:
             raise _failure
         import torch
 
-        from lazuli import _autocast, _binding, _callbacks, _lstm, _native, _patches, _torch_releases
+        from lazuli import _autocast, _binding, _callbacks, _lstm, _native, _torch_releases, patches
+        from lazuli.ranks import jobs
 
         # Up to here nothing is registered, so a later call can try again.
         adapter = _native.load_adapter()
@@ -50,7 +51,8 @@ def attach() -> None:
             _binding.install()
             _autocast.install()
             _lstm.install()
-            _patches.install()
+            patches.install()
+            jobs.install()
             for function in _after_attach:
                 function()
         except BaseException as error:

@@ -54,3 +54,4 @@ def install() -> None:
         for name in names.split():
             if torch._C._dispatch_has_kernel(f"aten::{name}"):
                 _native.call("bind_autocast", name, int(policy))
+    _native.call("pass_other_aten_operators")

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from lazuli import CompileStormWarning, FallbackWarning, _lines, _native, _plugins
+from lazuli import CompileStormWarning, FallbackWarning, _autocast_rules, _lines, _native, _plugins
 
 _library = torch.library.Library("lazuli", "FRAGMENT")  # type: ignore[no-untyped-call]
 _warned_operators: set[str] = set()
@@ -43,6 +43,7 @@ def install() -> None:
         ("user_line() -> str", _lines.current),
         ("check_signals() -> ()", _check_signals),
         ("warn_fallback(str operator) -> ()", _warn_fallback),
+        ("adopt_autocast_rule(str name, str overload) -> ()", _autocast_rules.adopt),
         ("warn_storm(str message) -> ()", _warn_storm),
     ):
         _library.impl(_library.define(schema), function, "CPU")  # type: ignore[no-untyped-call]

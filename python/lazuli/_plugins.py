@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lazuli
-from lazuli import _c_api, _cuda, _disk_cache, _native, _settings
+from lazuli import _c_api, _cuda, _disk_cache, _exit, _native, _settings
 from lazuli.ranks import gpus, place, tpus
 from lazuli.tpu import chips, programs
 
@@ -158,6 +158,7 @@ def start() -> None:
         # This starts it without the GIL, which the plugin's threads need in order to reach the store.
         running_on = ctypes.c_char_p()
         core.lz_runtime_platform(running_on)
+        _exit.watch_child()
         if device == "TPU":
             tpus.join()
         if programs.are_wanted():

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import torch
 
 from lazuli import _native
-from lazuli.ranks import place
 
 
 def is_started() -> bool:
@@ -61,6 +60,11 @@ def wait() -> None:
             _native.call("wait", index)
 
 
+def finish() -> None:
+    """As `wait`, but also raises what the pending work would. Nothing else of that is computed."""
+    _native.call("finish")
+
+
 def step_count() -> int:
     """How many steps have ended, for any reason, on all devices."""
     return int(_native.core().lz_runtime_step_count())
@@ -74,22 +78,18 @@ def default_generator(index: int | None = None) -> torch.Generator:
     return generator
 
 
-def manual_seed(seed: int, index: int | None = None) -> None:
-    """Seeds one device, or by default all of them, which does not start the runtime."""
+def manual_seed(seed: int, index: int | None = None, apart: bool = False) -> None:
+    """Seeds one device, or by default all of them, which does not start the runtime.
+
+    With `apart`, only the first keeps the seed, and the others get streams of their own.
+    """
     seed = operator.index(seed)
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"Overflow when unpacking the seed {seed}: it must fit in 64 bits")
     if index is None:
-        _native.call("seed_all", seed - 2**64 if seed >= 2**63 else seed)
+        _native.call("seed_all", seed - 2**64 if seed >= 2**63 else seed, apart)
     else:
         default_generator(index).manual_seed(seed)
-
-
-def seed_as_rank(seed: int) -> None:
-    """Seeds the caller's devices with a stream that no other rank gets from this seed."""
-    rank = place.current().rank
-    seed = place.seed_of_rank(seed, rank) if rank else seed
-    manual_seed(seed, current_device() if place.replica.place else None)
 
 
 def stablehlo(

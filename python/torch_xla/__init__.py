@@ -1,13 +1,15 @@
 """PyTorch/XLA's API, served by Lazuli. Importing it adds the `xla` device to torch and starts nothing."""
 
 import lazuli
-from torch_xla import _XLAC, _distribution, _fastai, experimental, runtime
+from torch_xla import _XLAC, _distribution, experimental, runtime
 from torch_xla._compile import compile
 from torch_xla._devices import device, device_count, devices, real_devices
+from torch_xla._fastai import patches as _fastai_patches
 from torch_xla._random import manual_seed
 from torch_xla._steps import step, sync
 from torch_xla.core import xla_model as _xla_model  # noqa: F401  Scripts reach both without importing them.
 from torch_xla.debug import metrics as _metrics  # noqa: F401
+from torch_xla.distributed import xla_backend as _xla_backend  # noqa: F401  Registers "xla" and "xla://".
 from torch_xla.distributed.xla_multiprocessing import launch
 from torch_xla.stablehlo import save_as_stablehlo, save_torch_model_as_stablehlo
 
@@ -33,4 +35,4 @@ __all__ = [
 
 lazuli.attach()
 _distribution.install(__version__)
-_fastai.install()
+_fastai_patches.install()

@@ -1,6 +1,5 @@
 """Step markers, and the closures that wait for them."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -11,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import lazuli.runtime
+from lazuli import _exit
 
 # Each closure keeps its tensors alive, so a marker waits when the background thread is this far behind.
 _MAX_BACKGROUND_CLOSURES = 100
@@ -58,7 +58,7 @@ def wait_for_background_closures() -> None:
 
 # A forked child has no background thread, and must not repeat its parent's logging.
 os.register_at_fork(after_in_child=_forget_closures)
-atexit.register(wait_for_background_closures)
+_exit.check_at_exit(wait_for_background_closures)
 
 
 def add_step_closure(

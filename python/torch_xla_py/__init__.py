@@ -3,10 +3,11 @@
 import torch
 
 import torch_xla  # noqa: F401
+from lazuli.patches import registry
 
 
 def _to_tensor(self: torch.Tensor) -> torch.Tensor:
     return self.detach().to("cpu", copy=True)
 
 
-torch.Tensor.to_tensor = _to_tensor  # type: ignore[attr-defined]
+registry.put(torch.Tensor, "to_tensor", _to_tensor)

@@ -20,7 +20,7 @@ static struct {
   _Atomic runtime_state state;
   lz_runtime_options options;  // Owns its texts.
   lz_expectation expected;
-  atomic_bool is_spmd;
+  atomic_bool is_spmd, fails_at_exit;
   lz_client *client;
   lz_cache *cache;
   lz_device *devices;
@@ -214,6 +214,14 @@ int64_t lz_runtime_uncapped_step_count(void) {
   return count;
 }
 
+lz_status lz_runtime_finish(void) {
+  for (int i = 0; lz_runtime_is_started() && i < runtime.device_count; i++) {
+    LZ_TRY(lz_device_cut_checks(&runtime.devices[i]));
+    LZ_TRY(lz_device_wait(i));
+  }
+  return NULL;
+}
+
 static bool is_busy(void) {
   bool busy = lz_cache_is_compiling(runtime.cache);
   for (int i = 0; i < runtime.device_count; i++)
@@ -221,16 +229,38 @@ static bool is_busy(void) {
   return busy;
 }
 
-static void leave_if_busy(int exit_status, void *unused) {
-  (void)unused;
-  if (!lz_runtime_is_started()) return;
+static bool becomes_idle(void) {
   for (int64_t deadline = lz_now_ns() + kExitGraceNs; is_busy(); usleep(kExitPollUs)) {
-    if (lz_now_ns() > deadline) {
-      fflush(NULL);
-      _exit(exit_status);
-    }
+    if (lz_now_ns() > deadline) return false;
   }
+  return true;
+}
+
+static void report_unread(lz_status error) {
+  if (!error) return;
+  fprintf(stderr, "lazuli: an error was never read: %s\n", lz_status_message(error));
+  lz_status_release(error);
+  runtime.fails_at_exit = true;
+}
+
+// A program that is failing anyway, or was interrupted, is not held up.
+static void leave(int exit_status, void *unused) {
+  (void)unused;
+  bool is_idle = true;
+  if (lz_runtime_is_started()) {
+    lz_runtime_set_host(NULL);
+    if (exit_status == 0) report_unread(lz_runtime_finish());
+    is_idle = becomes_idle();
+    for (int i = 0; i < runtime.device_count; i++)
+      report_unread(lz_launcher_take_error(runtime.devices[i].launcher));
+  }
+  bool must_fail = exit_status == 0 && runtime.fails_at_exit;
+  if (is_idle && !must_fail) return;
+  fflush(NULL);
+  _exit(must_fail ? EXIT_FAILURE : exit_status);
 }
 
 // Handlers run in the reverse order of registration, so one added this late comes before XLA's destructors.
-void lz_runtime_prepare_exit(void) { on_exit(leave_if_busy, NULL); }
+void lz_runtime_prepare_exit(void) { on_exit(leave, NULL); }
+
+void lz_runtime_fail_at_exit(void) { runtime.fails_at_exit = true; }

@@ -59,6 +59,15 @@ void lz_storage_release(lz_storage *storage) {
   lz_device_unlock(device);
 }
 
+lz_status lz_storage_clone(lz_storage *storage, lz_storage **out_storage) {
+  lz_device *device = NULL;
+  LZ_TRY(lz_device_of(storage, &device));
+  lz_device_lock(device);
+  *out_storage = lz_storage_copy(storage);
+  lz_device_unlock(device);
+  return NULL;
+}
+
 lz_status lz_storage_resize(lz_storage *storage, int64_t bytes) {
   lz_device *device = NULL;
   LZ_TRY(check_bytes(bytes));

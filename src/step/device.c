@@ -90,6 +90,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     lz_job *job = lz_job_create(plan, verdict, compiled, device->client);
     visit_pending(device, only, job);
     lz_launcher_submit(device->launcher, job);
+    device->recording.graph.checks.count = 0;  // Each is judged once, also if the rest stays pending.
     device->step_count++;
     device->uncapped_step_count += cause != LZ_CUT_CAP;
   }
@@ -127,6 +128,14 @@ static lz_status cut(lz_device *device, lz_storage *only, lz_cut_cause cause) {
 lz_status lz_device_cut(lz_device *device) {
   LZ_TRY(cut(device, NULL, LZ_CUT_MARKER));
   return lz_launcher_take_error(device->launcher);
+}
+
+lz_status lz_device_cut_checks(lz_device *device) {
+  lz_device_lock(device);
+  bool has_checks = device->recording.graph.checks.count > 0;
+  lz_device_unlock(device);
+  lz_storage nothing = {.pending_index = -1, .recording = &device->recording};
+  return has_checks ? cut(device, &nothing, LZ_CUT_MARKER) : NULL;
 }
 
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {

@@ -35,6 +35,8 @@ void lz_device_end_op(lz_device *device, const char *op, lz_form form);
 // From now on XLA divides the steps of this device, the first, among all of the client's.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// Queues a step of the pending checks alone, if there are any.
+LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
 LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
                                          const int64_t *data_strides);
 

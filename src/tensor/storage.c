@@ -67,6 +67,16 @@ static void replace(lz_storage *storage, lz_region *old, lz_region region) {
   }
 }
 
+lz_storage *lz_storage_copy(lz_storage *storage) {
+  lz_storage *copy = lz_storage_new(storage->recording, storage->base.span.end);
+  for (int i = 0; i < storage->patches.count; i++) LZ_PUSH(copy->patches, (lz_region){0});
+  for (int i = 0; i < lz_storage_region_count(storage); i++)
+    replace(copy, lz_storage_region(copy, i), lz_region_share(lz_storage_region(storage, i)));
+  free(copy->home);
+  copy->home = storage->home ? memcpy(lz_alloc(sizeof(lz_home)), storage->home, sizeof(lz_home)) : NULL;
+  return copy;
+}
+
 static void replace_contents(lz_storage *storage, lz_region *region, lz_value contents) {
   if (!lz_graph_of(contents)->error)
     replace(storage, region, lz_region_of_value(region->span, contents, NULL));

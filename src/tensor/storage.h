@@ -31,6 +31,8 @@ struct lz_storage {
 
 // Needs no lock.
 lz_storage *lz_storage_new(lz_recording *recording, int64_t bytes);
+// Shares the contents and has the same home.
+lz_storage *lz_storage_copy(lz_storage *storage);
 void lz_storage_destroy(lz_storage *storage);
 // A failure is left in the graph, here and below.
 void lz_storage_set_bytes(lz_storage *storage, int64_t bytes);

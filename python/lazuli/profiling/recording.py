@@ -8,9 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
-
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lazuli import _c_api, _lines, _native
 from lazuli.profiling.spans import Span, Timeline
@@ -22,7 +19,6 @@ _EventBatch = _c_api.TraceEvent * 64
 
 _lock = threading.RLock()
 _open: list[Timeline] = []
-_next_batch = _BaseDataLoaderIter.__next__
 
 
 def is_on() -> bool:
@@ -31,12 +27,9 @@ def is_on() -> bool:
 
 def start() -> Timeline:
     """A timeline that grows until it is given to `stop`."""
-    global _next_batch
     with _lock:
         _collect()
         if not _open:
-            _next_batch = _BaseDataLoaderIter.__next__
-            _BaseDataLoaderIter.__next__ = _next_batch_in_span  # type: ignore[method-assign]
             _native.core().lz_trace_enable(True)
         _open.append(timeline := Timeline(time.monotonic_ns()))
         return timeline
@@ -50,7 +43,7 @@ def stop(timeline: Timeline) -> Timeline:
         timeline.thread_names |= names
         _open[:] = [other for other in _open if other is not timeline]
         if not _open:
-            _switch_off()
+            _native.core().lz_trace_enable(False)
         return timeline
 
 
@@ -74,17 +67,6 @@ def waiting_for_input() -> Iterator[None]:
     finally:
         if _open:
             add("input", started, line=_lines.of(sys._getframe()))
-
-
-def _next_batch_in_span(self: _BaseDataLoaderIter) -> Any:
-    with waiting_for_input():
-        return _next_batch(self)
-
-
-def _switch_off() -> None:
-    _native.core().lz_trace_enable(False)
-    if _BaseDataLoaderIter.__next__ is _next_batch_in_span:
-        _BaseDataLoaderIter.__next__ = _next_batch  # type: ignore[method-assign]
 
 
 def _share(span: Span) -> None:
@@ -127,7 +109,7 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
     if _open:
         _open.clear()
-        _switch_off()
+        _native.core().lz_trace_enable(False)
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -64,7 +64,6 @@ def start_process(given: place.Place, shared: Store | None) -> ProcessJob:
     global _process
     place.adopt(given)
     _process = ProcessJob(given, shared)
-    runtime.seed_as_rank(torch.initial_seed())
     return _process
 
 

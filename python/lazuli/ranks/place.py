@@ -60,11 +60,6 @@ def adopt(place: Place | None) -> None:
     _adopted = place
 
 
-def seed_of_rank(seed: int, rank: int) -> int:
-    """Rank 0 keeps the seed. The stride is large, since scripts add the rank to their seeds too."""
-    return (seed + rank * 0x9E3779B97F4A7C15) % 2**64
-
-
 def share_cores() -> None:
     """Gives XLA and PyTorch this process's share of the host's cores, unless the user has chosen."""
     if (ranks := of_process().local_size) > 1:

@@ -77,11 +77,11 @@ def _run_rank(
     place.share_cores()
     try:
         try:
-            function(here.local_rank, *args)
+            function(here.rank, *args)
         except SystemExit as request:
             if request.code:
                 raise
-        runtime.wait()
+        runtime.finish()
     except BaseException as error:
         # Reported before anything else can fail or block, and whole or not at all.
         draft = folder / f"draft-{here.rank}"

@@ -9,7 +9,7 @@ import torch
 
 import lazuli.runtime
 from lazuli import RankError
-from lazuli.ranks import jobs, place
+from lazuli.ranks import jobs
 from lazuli.ranks.threads import Team, ThreadJob
 from torch_xla import _devices, _steps
 from torch_xla._devices import Device
@@ -30,13 +30,6 @@ class Context:
         if getattr(self, name, None) is None:
             setattr(self, name, defval() if callable(defval) else defval)
         return getattr(self, name)
-
-
-def _give_each_its_own_stream(devices: list[torch.device]) -> None:
-    first, *others = (lazuli.runtime.default_generator(device.index) for device in devices)
-    for rank, generator in enumerate(others, start=1):
-        if generator.initial_seed() == first.initial_seed():
-            generator.manual_seed(place.seed_of_rank(first.initial_seed(), rank))
 
 
 class DataParallel:
@@ -64,7 +57,6 @@ class DataParallel:
         """Runs `loop_fn(model, loader, device, context, **kwargs)` on each device. Returns the results."""
         if not self._devices:
             return [loop_fn(self.models[0], loader, self._contexts[0].device, self._contexts[0], **kwargs)]
-        _give_each_its_own_stream(self._devices)
         team = Team(self._devices)
         results: dict[int, Any] = {}
         errors: list[BaseException] = []

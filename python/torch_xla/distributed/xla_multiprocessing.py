@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 
 def _run_to_its_end(fn: Callable[..., object], index: int, *args: Any) -> None:
     fn(index, *args)
-    lazuli.runtime.wait()
+    lazuli.runtime.finish()
     _steps.wait_for_background_closures()
 
 
@@ -46,7 +46,7 @@ def spawn(
 ) -> SpawnContext | None:
     """Calls `fn(index, *args)` in `nprocs` processes, by default one for each device. Raises what fails.
 
-    With `nprocs=1`, and in a process that is a rank already, as under torchrun, it calls `fn` here.
+    `index` is the rank in the whole job. With `nprocs=1`, and in a process that is a rank already, as under torchrun, it calls `fn` here.
     Without `join` it returns at once, and the result's `join` waits.
     """
     if not callable(fn):
@@ -59,7 +59,7 @@ def spawn(
             f"nprocs is {nprocs}, but this process is already one of {here.local_size} on its host"
         )
     if nprocs == 1 or here.size > 1 or "TORCHELASTIC_RUN_ID" in os.environ:
-        _run_to_its_end(fn, here.local_rank, *args)
+        _run_to_its_end(fn, here.rank, *args)
         return None
     count = nprocs or _plugins.rank_count()
     context = SpawnContext(
@@ -77,8 +77,14 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    """Calls `fn(index, *args)` on every rank: here under torchrun, and otherwise in new processes."""
-    spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
+    """Calls `fn(index, *args)` on every rank, as `spawn` does.
+
+    Under torchrun it calls it here, and as in PyTorch/XLA `index` is then the rank on this host.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _run_to_its_end(fn, place.of_process().local_rank, *args)
+    else:
+        spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
 
 
 class MpModelWrapper:

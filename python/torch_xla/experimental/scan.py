@@ -8,6 +8,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
+def _copies(tree: Any) -> Any:
+    """What the body writes in place must reach neither the caller's tensors nor an earlier `y`."""
+    return tree_map_only(torch.Tensor, torch.clone, tree)
+
+
 def scan(
     fn: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -26,6 +31,6 @@ def scan(
         )
     carry, ys = init, []
     for index in range(lengths.pop()):
-        carry, y = fn(carry, tree_map_only(torch.Tensor, operator.itemgetter(index), xs))
-        ys.append(y)
+        carry, y = fn(*_copies((carry, tree_map_only(torch.Tensor, operator.itemgetter(index), xs))))
+        ys.append(_copies(y))
     return carry, tree_map(lambda *rows: None if rows[0] is None else torch.stack(rows), *ys)

@@ -4,11 +4,13 @@ PyTorch's default is eight `_foreach_` calls and a list of temporaries, which is
 model of small layers. The optimizer's state stays as PyTorch has it, with its step counts on the CPU.
 """
 
-import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from lazuli.patches import registry
 
 Tensors = list[torch.Tensor]
 
@@ -37,25 +39,22 @@ def _is_plain(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
     )
 
 
+def _update(update_by_lists: Callable[..., None], *lists: Tensors, **options: Any) -> None:
+    is_plain = not torch.compiler.is_compiling() and _is_plain(lists, options)
+    counts = set(map(torch.Tensor.item, lists[5])) if is_plain else set()
+    if len(counts) != 1:
+        update_by_lists(*lists, **options)
+        return
+    *states, steps = lists
+    step = torch.full((), counts.pop() + 1, dtype=torch.float32, device=states[0][0].device)
+    fused: Any = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(
+        *states,
+        [step] * len(steps),
+        **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")},
+    )
+    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+
+
 def install() -> None:
-    module: Any = sys.modules["torch.optim.adam"]
-    update_by_lists = module._multi_tensor_adam
-
-    @functools.wraps(update_by_lists)
-    def update(*lists: Tensors, **options: Any) -> None:
-        is_plain = not torch.compiler.is_compiling() and _is_plain(lists, options)
-        counts = set(map(torch.Tensor.item, lists[5])) if is_plain else set()
-        if len(counts) != 1:
-            update_by_lists(*lists, **options)
-            return
-        *states, steps = lists
-        step = torch.full((), counts.pop() + 1, dtype=torch.float32, device=states[0][0].device)
-        fused: Any = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
-        fused(
-            *states,
-            [step] * len(steps),
-            **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")},
-        )
-        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
-
-    module._multi_tensor_adam = update
+    registry.around(sys.modules["torch.optim.adam"], "_multi_tensor_adam")(_update)

@@ -3,6 +3,7 @@
 import weakref
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lazuli import _native, runtime
 
@@ -10,7 +11,7 @@ from lazuli import _native, runtime
 _step_counts: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
-def end_step_if_unmarked(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+def _end_step_if_unmarked(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
     """Never cuts at the first update: a marker may be about to follow, and would split the iteration."""
     if torch.compiler.is_compiling() or not runtime.is_started():
         return
@@ -20,3 +21,7 @@ def end_step_if_unmarked(optimizer: torch.optim.Optimizer, _args: object, _kwarg
         for index in {parameter.get_device() for parameter in parameters if parameter.is_xla}:
             runtime.end_step(index=index)
     _step_counts[optimizer] = core.lz_runtime_uncapped_step_count()
+
+
+def install() -> None:
+    register_optimizer_step_post_hook(_end_step_if_unmarked)

@@ -1,21 +1,23 @@
-"""Adds Lazuli's spans to torch.profiler's tables and traces.
+"""Adds Lazuli's spans to torch.profiler's tables and traces, and times a loader's batches for any profile.
 
 PyTorch's profiler sees only the threads that it was started on, so the spans join it after it has stopped.
 """
 
-import functools
 import gzip
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.autograd.profiler_util import FunctionEvent
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lazuli import runtime
+from lazuli.patches import registry
 from lazuli.profiling import files, recording, trace_format
 from lazuli.profiling.spans import Timeline
 
@@ -23,19 +25,16 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def _after(method: str, addition: Any) -> None:
-    original = getattr(torch.autograd.profiler.profile, method)
-
-    @functools.wraps(original)
-    def extended(profile: Any, *args: Any, **kwargs: Any) -> Any:
+    @registry.around(torch.autograd.profiler.profile, method)
+    def extended(original: Callable[..., Any], profile: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(profile, *args, **kwargs)
         addition(profile, result, *args, **kwargs)
         return result
 
-    setattr(torch.autograd.profiler.profile, method, extended)
-
 
 def _timeline_of(profile: Any) -> Timeline | None:
-    return getattr(profile, "_xla_timeline", None)
+    """None unless the process uses the device."""
+    return getattr(profile, "_xla_timeline", None) if runtime.is_started() else None
 
 
 def _start(profile: Any, _result: object) -> None:
@@ -45,7 +44,7 @@ def _start(profile: Any, _result: object) -> None:
 
 def _stop(profile: Any) -> None:
     """Waits for the device first, as PyTorch's profiler does for CUDA, so that the last run is there."""
-    timeline = _timeline_of(profile)
+    timeline = getattr(profile, "_xla_timeline", None)
     if timeline and not timeline.end:
         try:
             runtime.wait()
@@ -93,18 +92,24 @@ def _add_to_file(profile: Any, _result: object, path: str | os.PathLike[str], *_
     files.write(file, gzip.compress(text) if is_zipped else text)
 
 
+def _stop_and_leave(leave: Callable[..., Any], profile: Any, *args: Any) -> Any:
+    try:
+        _stop(profile)
+    finally:
+        result = leave(profile, *args)
+    return result
+
+
+def _next_batch(next_batch: Callable[..., Any], iterator: Any) -> Any:
+    if not recording.is_on():
+        return next_batch(iterator)
+    with recording.waiting_for_input():
+        return next_batch(iterator)
+
+
 def install() -> None:
     _after("_start_trace", _start)
     _after("_parse_kineto_results", _add_to_events)
     _after("export_chrome_trace", _add_to_file)
-    leave = torch.autograd.profiler.profile.__exit__
-
-    @functools.wraps(leave)
-    def stop_and_leave(profile: Any, *args: Any) -> Any:
-        try:
-            _stop(profile)
-        finally:
-            result = leave(profile, *args)  # type: ignore[no-untyped-call]
-        return result
-
-    torch.autograd.profiler.profile.__exit__ = stop_and_leave  # type: ignore[method-assign]
+    registry.around(torch.autograd.profiler.profile, "__exit__")(_stop_and_leave)
+    registry.around(_BaseDataLoaderIter, "__next__")(_next_batch)

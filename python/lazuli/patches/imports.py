@@ -28,10 +28,21 @@ class _Loader:
 class _Finder:
     def __init__(self) -> None:
         self.actions: dict[str, _Action] = {}
+        self.due: set[str] = set()
+
+    def act_on_loaded(self) -> None:
+        """A module that imports torch_xla is not whole until later, so this is tried again at each import."""
+        for name in list(self.due):
+            module = sys.modules.get(name)
+            if name in self.due and not getattr(getattr(module, "__spec__", None), "_initializing", False):
+                self.due.remove(name)
+                if module:
+                    self.actions[name](module)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        self.act_on_loaded()
         if name not in self.actions:
             return None
         # Only the later finders: an earlier one has declined, or is itself asking this one.
@@ -51,5 +62,5 @@ def after_import(name: str, action: _Action) -> None:
     _finder.actions[name] = action
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    if module := sys.modules.get(name):
-        action(module)
+    _finder.due.add(name)
+    _finder.act_on_loaded()

@@ -1,0 +1,21 @@
+"""Every change to the Python code of torch and of the libraries beside it. docs/patches.md has the reasons.
+
+Each goes through `registry`, and leaves what is not on the xla device as it was.
+"""
+
+
+def install() -> None:
+    from lazuli.patches import (
+        adam,
+        backward,
+        compiler,
+        copies,
+        devices,
+        hugging_face,
+        optimizer_steps,
+        profiler,
+        seeds,
+    )
+
+    for module in (devices, seeds, copies, backward, adam, optimizer_steps, compiler, profiler, hugging_face):
+        module.install()

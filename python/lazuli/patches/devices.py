@@ -1,0 +1,48 @@
+"""Adds xla to the places where torch's Python code lists its devices."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lazuli import _device_module
+from lazuli.patches import registry
+
+_DEVICE_LISTS = (
+    "_get_foreach_kernels_supported_devices",
+    "_get_fused_kernels_supported_devices",
+    # The foreach optimizers, now the default, would otherwise refuse capturable=True.
+    "_get_capturable_supported_devices",
+)
+
+
+def _with_xla(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+    return [*list_devices(*args, **kwargs), "xla"]
+
+
+def _type(
+    convert: Callable[..., Any],
+    self: torch.Tensor,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`y.type()` gives "torch.xla.FloatTensor", which `x.type(name)` looks up in a table that lacks xla."""
+    if not (isinstance(dtype, str) and dtype.startswith("torch.xla.")):
+        return convert(self, dtype, non_blocking, **kwargs)
+    try:
+        dtype = convert(torch.empty(0, device="cpu"), dtype.replace(".xla.", ".", 1)).dtype
+    except ValueError:
+        raise ValueError(f"invalid type: {dtype!r}") from None
+    return self.to(self.device if self.device.type == "xla" else "xla", dtype, non_blocking, **kwargs)
+
+
+def install() -> None:
+    torch._register_device_module("xla", _device_module)
+    registry.around(torch.Tensor, "type")(_type)
+    # Each optimizer's module has imported the functions by name.
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(("torch.optim.", "torch.utils._foreach_utils")):
+            for name in vars(module).keys() & _DEVICE_LISTS:
+                registry.around(module, name)(_with_xla)
