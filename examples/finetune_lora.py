@@ -26,7 +26,7 @@ def parse():
     parser.add_argument(
         "--dtype", choices=["auto", "float32"], default="auto", help="auto is the model's own"
     )
-    parser.add_argument("--steps", type=options.positive, default=60, help="each sees all the facts")
+    parser.add_argument("--steps", type=options.positive, default=40, help="each sees all the facts")
     parser.add_argument("--lr", type=float, help="the highest learning rate, if not the Trainer's")
     parser.add_argument("--tokens", type=options.positive, default=12, help="the longest answer")
     return options.parse(parser, steps=3, tokens=2)

@@ -186,6 +186,27 @@ def test_progress_lines_and_summaries(capsys):
     ] > 0
 
 
+def test_scan_with_a_body_that_writes_in_place():
+    def body(carry, row):
+        total, same = carry
+        total.mul_(2).add_(row.neg_())
+        return (total, total), (total, same)
+
+    start, rows = torch.ones(1, device="xla"), torch.tensor([[1.0], [3.0], [4.0]], device="xla")
+    (last, _), (totals, earlier) = scan(body, (start, start), rows)
+    assert (last.item(), totals.flatten().tolist(), earlier.flatten().tolist()) == (
+        -6,
+        [1, -1, -6],
+        [1, 1, -1],
+    )
+    assert (start.item(), rows.flatten().tolist()) == (1, [1, 3, 4])
+
+
+def test_scan_layers_unpacks_a_tuple_and_nothing_else():
+    assert scan_layers([lambda a, b: (b, a + b)] * 4, (0, 1)) == (3, 5)
+    assert scan_layers([lambda pair: pair[::-1]] * 3, [0, 1]) == [1, 0]
+
+
 def test_scan_and_scan_layers():
     xs = torch.tensor([1.0, 2, 3]).to("xla").requires_grad_()
     carry, ys = scan(lambda carry, x: (carry * x["a"], (carry, None)), torch.tensor(2.0).to("xla"), {"a": xs})

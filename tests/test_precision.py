@@ -12,7 +12,7 @@ import torch_xla
 import torch_xla.backends
 
 NARROWED = """
-import os, sys, torch, torch_xla, lazuli.runtime
+import copy, os, sys, torch, torch_xla, lazuli.runtime
 os.environ[sys.argv[1]] = "1"  # After the import, as accelerate sets it.
 for dtype, stored in zip((torch.float32, torch.float64), (getattr(torch, name) for name in sys.argv[2:])):
     def rounded(x):
@@ -44,6 +44,17 @@ for _ in range(40):
     optimizer.step()
     torch_xla.sync()
 assert loss.dtype == torch.float32 and loss.item() < 2e-3
+
+for kind, options in [(torch.optim.AdamW, "fused"), (torch.optim.Adam, "capturable"), (torch.optim.Adagrad, "fused")]:
+    weight = torch.nn.Parameter(torch.zeros(4, device="xla"))
+    optimizer, weight.grad = kind([weight], **{options: True}), torch.ones_like(weight)
+    optimizer.step()
+    state = optimizer.state_dict()
+    state["state"][0]["step"] = torch.tensor(1001.0)
+    optimizer.load_state_dict(copy.deepcopy(state))
+    for _ in range(2):
+        optimizer.step()
+    assert copy.deepcopy(optimizer.state[weight])["step"].item() == 1003
 """
 
 

@@ -193,14 +193,18 @@ def check_it_trains_as_one_cpu():
     jobs.assert_as_on_one_cpu(model.state_dict())
 
 
-def check_ranks_draw_different_numbers():
+def check_ranks_draw_different_numbers_until_they_are_seeded():
     def count_distinct():
         return len(xm.all_gather(torch.rand(1, 8, device="xla")).cpu().unique(dim=0))
 
     assert count_distinct() == xr.world_size()
     torch.manual_seed(5)
     first = torch.rand(8, device="xla")
-    assert count_distinct() == xr.world_size()
+    assert count_distinct() == 1
+    with torch.random.fork_rng():
+        torch.manual_seed(5 + xr.global_ordinal())
+        assert count_distinct() == xr.world_size()
+    assert count_distinct() == 1
     torch.manual_seed(5)
     same(torch.rand(8, device="xla"), first)
     torch_xla.manual_seed(5)
@@ -248,7 +252,8 @@ def check_bad_arguments():
             call()
 
 
-def main(*_):
+def main(index, *_):
+    assert sys.argv[1] == "threads" or index == xr.global_ordinal()
     jobs.run_checks(globals())
 
 

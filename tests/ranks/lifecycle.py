@@ -53,6 +53,17 @@ def start_a_child():
     note(os.getpid()), note(child)
 
 
+def check_forked_ranks_share_a_stream_only_after_a_seed():
+    def main(_, distinct):
+        assert len(xm.all_gather(torch.rand(1, device="xla")).unique()) == distinct
+
+    spawn(main, args=(3,))
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        spawn(main, args=(1,))
+    spawn(main, args=(3,))
+
+
 def check_spawn_runs_again_with_any_number_of_ranks():
     def main(index, size):
         assert (index, xr.world_size(), torch_xla.device_count(), total()) == (

@@ -40,11 +40,11 @@ def check_it_trains_as_one_cpu():
         jobs.assert_as_on_one_cpu(model.state_dict())
 
 
-def check_devices_draw_different_numbers_after_any_seed():
+def check_a_seed_gives_the_devices_one_stream():
     torch.manual_seed(3)
     first = run(lambda _: torch.rand(1, device="xla").item())
     torch.manual_seed(3)
-    assert run(lambda _: torch.rand(1, device="xla").item()) == first and len(set(first)) == SIZE
+    assert run(lambda _: torch.rand(1, device="xla").item()) == first and len(set(first)) == 1
 
 
 def check_batches_are_dealt_in_turn_and_evenly():

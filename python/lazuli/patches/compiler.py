@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from lazuli import runtime
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
+
+_WITHOUT_INDEX = torch.device("xla")
 
 
 def _has_xla_tensor(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -23,6 +26,13 @@ def _compile_fx(
     if _has_xla_tensor(model_, example_inputs_):
         return torch._dynamo.lookup_backend("openxla")(model_, example_inputs_)
     return inductor(model_, example_inputs_, *args, **kwargs)
+
+
+def _initialize_fake(initialize: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """While tracing, "xla" would be another device than the "xla:0" of every real tensor."""
+    initialize(self, *args, **kwargs)
+    if self.fake_device == _WITHOUT_INDEX:
+        self.fake_device = torch.device("xla", runtime.current_device())
 
 
 # ---- A checkpoint's recomputation draws what its first run drew ----
@@ -61,6 +71,7 @@ def _extend_random_operators(module: Any) -> None:
 
 
 def install() -> None:
+    registry.around(FakeTensor, "__init__")(_initialize_fake)
     after_import(
         "torch._inductor.compile_fx", lambda module: registry.around(module, "compile_fx")(_compile_fx)
     )
