@@ -18,7 +18,8 @@ CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECU
 DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
   self_writes))
 # Those that depend most on torch's own code.
-QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile))
+QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile \
+  copies patches))
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 
 # The device for `make test-device` and `make bench`.

@@ -9,6 +9,8 @@ from test_lifecycle import run_program
 
 import torch_xla
 
+pytestmark = pytest.mark.jobs
+
 BAD = """
 import torch_xla, torch_xla.core.xla_model as xm
 print("last words")

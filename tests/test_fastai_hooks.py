@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.parallel_loader as pl
-from torch_xla import _fastai
+from torch_xla._fastai import patches
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def test_the_methods_appear_when_fastai_is_imported_later(stand_in):
     assert "fastai" not in sys.modules
     assert importlib.util.find_spec("fastai.learner").origin == str(stand_in)
     module = importlib.import_module("fastai.learner")
-    assert module.Learner.to_xla is module.Learner.to_tpu_distributed is _fastai.to_xla
+    assert module.Learner.to_xla is module.Learner.to_tpu_distributed is patches.to_xla
     assert type(module.__loader__) is importlib.machinery.SourceFileLoader
-    assert importlib.reload(module).Learner.to_xla is _fastai.to_xla
+    assert importlib.reload(module).Learner.to_xla is patches.to_xla
 
 
 def test_the_methods_appear_when_fastai_came_first_and_a_scripts_own_stay(stand_in):

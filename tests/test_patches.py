@@ -50,6 +50,7 @@ print(*registry.patched)
 """
 
 
+@pytest.mark.jobs
 def test_each_change_is_registered_and_documented():
     patched = run(CHANGES).split()
     documented = re.findall(r"`([\w.]+)`", PAGE.read_text())
@@ -58,6 +59,7 @@ def test_each_change_is_registered_and_documented():
 
 
 def test_a_lone_process_is_accelerates_local_main_and_the_backend_needs_no_import():
+    pytest.importorskip("accelerate")
     run(
         "from accelerate import Accelerator; import os, torch\n"
         "assert Accelerator().is_local_main_process and Accelerator().device.type == 'xla'\n"
@@ -68,7 +70,7 @@ def test_a_lone_process_is_accelerates_local_main_and_the_backend_needs_no_impor
 
 @same_as_cpu
 def test_a_loaded_transformers_model_trains(device, tmp_path):
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -12,7 +12,7 @@ from torch_xla import _collectives
 from torch_xla._devices import Device
 
 
-def _to_xla(self: Any, device: Device | None = None) -> Any:
+def to_xla(self: Any, device: Device | None = None) -> Any:
     """Moves the learner and its loaders to an xla device, and returns it. In a job, every rank calls it."""
     from torch_xla._fastai import learner
 
@@ -40,7 +40,7 @@ def _load(load: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any
 def _patch_learner(module: Any) -> None:
     for name in ("to_xla", "to_tpu_distributed"):
         if not hasattr(module.Learner, name):  # Scripts from before this package define their own.
-            registry.put(module.Learner, name, _to_xla)
+            registry.put(module.Learner, name, to_xla)
 
 
 def _start_mixed_precision(start: Callable[..., None], self: Any) -> None:
