@@ -45,9 +45,9 @@ for _ in range(40):
     torch_xla.sync()
 assert loss.dtype == torch.float32 and loss.item() < 2e-3
 
-for kind, options in [(torch.optim.AdamW, "fused"), (torch.optim.Adam, "capturable"), (torch.optim.Adagrad, "fused")]:
+for name, option in [("AdamW", "fused"), ("Adam", "capturable"), ("Adagrad", "fused")]:
     weight = torch.nn.Parameter(torch.zeros(4, device="xla"))
-    optimizer, weight.grad = kind([weight], **{options: True}), torch.ones_like(weight)
+    optimizer, weight.grad = getattr(torch.optim, name)([weight], **{option: True}), torch.ones_like(weight)
     optimizer.step()
     state = optimizer.state_dict()
     state["state"][0]["step"] = torch.tensor(1001.0)

@@ -24,7 +24,7 @@ def _view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 def _has_xla_storage(tensor: Tensor) -> bool:
     """A subclass with a dispatch of its own, such as a fake tensor, only names its device."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.is_xla
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.device.type == "xla"
 
 
 # ---- Storages ----
@@ -50,7 +50,7 @@ def _write_file(self: Any, *args: Any) -> None:
 
 
 def _set_from_file(self: UntypedStorage, *args: Any) -> UntypedStorage:
-    host: Any = UntypedStorage(self.nbytes(), device="cpu")
+    host: Any = torch.empty(self.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
     host._set_from_file(*args)
     _view(self).copy_(_view(host))
     return self
@@ -84,7 +84,7 @@ def _reduce(reduce: Callable[..., Any], self: Tensor, protocol: int) -> Any:
     """As for a CPU tensor, so that the file opens without Lazuli, given a `map_location`."""
     if not _has_xla_storage(self):
         return reduce(self, protocol)
-    torch.utils.hooks.warn_if_has_hooks(self)  # type: ignore[no-untyped-call]
+    torch.utils.hooks.warn_if_has_hooks(self)
     view: Any = (self.storage_offset(), tuple(self.shape), self.stride(), self.requires_grad, OrderedDict())
     lazy_bits = torch._utils.get_tensor_metadata(self)  # type: ignore[no-untyped-call]
     if self.dtype in torch.storage._new_dtypes():
@@ -95,7 +95,7 @@ def _reduce(reduce: Callable[..., Any], self: Tensor, protocol: int) -> Any:
 def _rebuild_tensor(rebuild: Callable[..., Tensor], *args: Any) -> Tensor:
     """Uploads a loaded storage again in its dtype, or every step would start by converting its bytes."""
     tensor = rebuild(*args)
-    if tensor.is_xla and (storage := tensor.untyped_storage()) in _loaded:
+    if _has_xla_storage(tensor) and (storage := tensor.untyped_storage()) in _loaded:
         _loaded.discard(storage)
         is_all = tensor.nbytes == storage.nbytes() and torch.ops.aten.is_non_overlapping_and_dense(tensor)
         whole = tensor if is_all else _view(storage, tensor.dtype)

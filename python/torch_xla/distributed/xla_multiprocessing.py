@@ -46,8 +46,8 @@ def spawn(
 ) -> SpawnContext | None:
     """Calls `fn(index, *args)` in `nprocs` processes, by default one for each device. Raises what fails.
 
-    `index` is the rank in the whole job. With `nprocs=1`, and in a process that is a rank already, as under torchrun, it calls `fn` here.
-    Without `join` it returns at once, and the result's `join` waits.
+    `index` is the rank in the whole job. With `nprocs=1`, and in a process that is a rank already, as under
+    torchrun, it calls `fn` here. Without `join` it returns at once, and the result's `join` waits.
     """
     if not callable(fn):
         raise TypeError(f"spawn needs a function, not {type(fn).__name__}")
