@@ -14,6 +14,7 @@ enum {
   BLOCK_PATCHES = 64,
   SHARE_PATCHES = 256,  // Fewer than this are not worth another copy of the filters.
   TASK_CHANNELS = 144,
+  MOST_COLS = TASK_CHANNELS + LZ_MAX_PANEL,  // Once rounded up to whole panels.
   STRIP = 48,  // Input channels transformed at once: whole tiles, and whole vectors at every width.
   FILTER_ROWS = 8,
   SUM_FLOATS = 4096,
@@ -39,11 +40,18 @@ typedef struct {
 
 static int64_t filter_floats(const plan *p) { return 9 * p->x.channels * p->dy.channels; }
 
-// Sums one vector of an input channel's filters directly.
-static void redo_taps(const plan *p, const share_of_task *share, int64_t in, int64_t col, float *out_taps,
-                      int64_t tap_stride) {
+// Sums the doubted vectors of an input channel's filters again, directly.
+static void redo_taps(plan *p, const share_of_task *share, int64_t in, int64_t cols, const bool *doubted,
+                      float *taps) {
+  const int64_t lanes = p->simd->lanes, tap_stride = p->sums.row_stride;
+  int64_t vectors[MOST_COLS], count = 0;
+  for (int64_t col = 0; col < cols; col += lanes) {
+    if (doubted[col]) vectors[count++] = col;
+  }
+  if (count == 0 || (p->redone_left -= count) < 0) return;
+  for (int64_t i = 0; i < 9 * count; i++)
+    memset(taps + i % 9 * tap_stride + vectors[i / 9], 0, lz_float_bytes(lanes));
   const lz_patch_grid *x = &p->x, *dy = &p->dy;
-  for (int tap = 0; tap < 9; tap++) memset(out_taps + tap * tap_stride, 0, lz_float_bytes(p->simd->lanes));
   lz_patch_taps_args args = {.x_height = x->height,
                              .x_width = x->width,
                              .x_stride = x->channels,
@@ -52,13 +60,15 @@ static void redo_taps(const plan *p, const share_of_task *share, int64_t in, int
                              .dy_stride = dy->channels,
                              .top_padding = x->top_padding,
                              .left_padding = x->left_padding,
-                             .count = dy->channels - share->out - col,
-                             .taps = out_taps,
+                             .cols = cols,
+                             .vector_count = count,
+                             .vectors = vectors,
+                             .taps = taps,
                              .tap_stride = tap_stride};
   for (int64_t patch = share->first; patch < share->end; patch++) {
     const int64_t patch_row = patch / dy->patches_across, image = patch_row / dy->patches_down;
     args.x = p->pass->x + image * lz_patch_grid_image_floats(x) + in;
-    args.dy = p->pass->dy + image * lz_patch_grid_image_floats(dy) + share->out + col;
+    args.dy = p->pass->dy + image * lz_patch_grid_image_floats(dy) + share->out;
     args.top = patch_row % dy->patches_down * LZ_WINOGRAD_OUT;
     args.left = patch % dy->patches_across * LZ_WINOGRAD_OUT;
     p->simd->patch_taps(&args);
@@ -69,19 +79,15 @@ static void redo_taps(const plan *p, const share_of_task *share, int64_t in, int
 static void store_filters(plan *p, const share_of_task *share, const lz_planes *sums, int64_t in,
                           int64_t rows, int64_t cols, float *taps, float *filters) {
   const int64_t stride = sums->row_stride;
-  bool doubted[FILTER_ROWS * (TASK_CHANNELS + LZ_MAX_PANEL)];
+  bool doubted[FILTER_ROWS * MOST_COLS];
   for (int64_t row = 0; row < rows; row += FILTER_ROWS) {
     const int64_t count = lz_min64(FILTER_ROWS, rows - row);
     if (!p->simd->winograd_filter_gradient(&(lz_winograd_filter_args){
             count, cols, stride, taps, sums->data + row * stride, sums->plane_stride, .doubted = doubted})) {
       p->redone_left = -1;
     }
-    for (int64_t i = 0; i < count; i++) {
-      for (int64_t col = 0; col < cols; col += p->simd->lanes) {
-        if (doubted[i * stride + col] && --p->redone_left >= 0)
-          redo_taps(p, share, in + row + i, col, taps + 9 * i * stride + col, stride);
-      }
-    }
+    for (int64_t i = 0; i < count; i++)
+      redo_taps(p, share, in + row + i, cols, doubted + i * stride, taps + 9 * i * stride);
     // A few filters at a time, so that their cache lines are filled before they are left.
     for (int64_t col = 0; col < cols; col += 8) {
       p->simd->transpose(&(lz_transpose_args){9 * count, lz_min64(8, cols - col), taps + col,

@@ -110,12 +110,14 @@ typedef struct {
   bool *doubted;
 } lz_winograd_filter_args;
 
-// The gradient of one vector of 3x3 filters of one input channel, from a square of 4x4 pixels of dy:
-// taps[tap * tap_stride + lane] += Σ x(top + i - top_padding + tap / 3, ...) * dy(top + i, ...)[lane].
+// Adds a square of 4x4 pixels of dy to the gradients of one input channel's 3x3 filters, by the direct
+// method: taps[tap * tap_stride + col] += Σ x(top + i - top_padding + tap / 3, ...) * dy(top + i, ...)[col].
 typedef struct {
-  const float *x, *dy;  // The images' first pixels, at those channels.
+  const float *x, *dy;  // The images' first pixels, at that channel and at column 0. dy is finite.
   int64_t x_height, x_width, x_stride, dy_height, dy_width, dy_stride;
-  int64_t top, left, top_padding, left_padding, count;
+  int64_t top, left, top_padding, left_padding;
+  int64_t cols, vector_count;
+  const int64_t *vectors;  // The first column of each that is wanted.
   float *taps;
   int64_t tap_stride;
 } lz_patch_taps_args;

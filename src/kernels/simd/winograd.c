@@ -251,27 +251,34 @@ bool LZ_SIMD(winograd_filter_gradient)(const lz_winograd_filter_args *args) {
   return lz_vec_sum(poison) == 0;
 }
 
-void LZ_SIMD(patch_taps)(const lz_patch_taps_args *args) {
-  const lz_patch_taps_args a = *args;
+LZ_INLINE void add_patch_to_taps(const lz_patch_taps_args *a, float x[IN][IN], int64_t col) {
   lz_vec sums[TAPS * TAPS];
   LZ_UNROLL for (int tap = 0; tap < 9; tap++) sums[tap] = (lz_vec){0};
-  float x[IN][IN];
-  for (int i = 0; i < IN; i++) {
-    for (int j = 0; j < IN; j++) {
-      const int64_t down = a.top - a.top_padding + i, across = a.left - a.left_padding + j;
-      const bool real = inside(down, a.x_height) && inside(across, a.x_width);
-      x[i][j] = real ? a.x[(down * a.x_width + across) * a.x_stride] : 0;
-    }
-  }
-  for (int i = 0; i < OUT && a.top + i < a.dy_height; i++) {
-    for (int j = 0; j < OUT && a.left + j < a.dy_width; j++) {
-      const lz_vec dy =
-          lz_vec_load_first(a.dy + ((a.top + i) * a.dy_width + a.left + j) * a.dy_stride, a.count);
+  for (int i = 0; i < OUT && a->top + i < a->dy_height; i++) {
+    const float *pixel = a->dy + ((a->top + i) * a->dy_width + a->left) * a->dy_stride + col;
+    for (int j = 0; j < OUT && a->left + j < a->dy_width; j++) {
+      const lz_vec dy = lz_vec_load_first(pixel + j * a->dy_stride, a->cols - col);
       LZ_UNROLL for (int tap = 0; tap < 9; tap++) sums[tap] += x[i + tap / TAPS][j + tap % TAPS] * dy;
     }
   }
   LZ_UNROLL for (int tap = 0; tap < 9; tap++) {
-    float *to = a.taps + tap * a.tap_stride;
+    float *to = a->taps + tap * a->tap_stride + col;
     lz_vec_store(to, lz_vec_load(to) + sums[tap]);
   }
+}
+
+void LZ_SIMD(patch_taps)(const lz_patch_taps_args *args) {
+  const lz_patch_taps_args a = *args;
+  float x[IN][IN];
+  bool is_blank = true;  // As most are, in a channel that is seldom active.
+  for (int i = 0; i < IN; i++) {
+    const int64_t down = a.top - a.top_padding + i;
+    LZ_UNROLL for (int j = 0; j < IN; j++) {
+      const int64_t across = a.left - a.left_padding + j;
+      const bool real = inside(down, a.x_height) && inside(across, a.x_width);
+      x[i][j] = real ? a.x[(down * a.x_width + across) * a.x_stride] : 0;
+      is_blank &= x[i][j] == 0;
+    }
+  }
+  for (int64_t v = 0; !is_blank && v < a.vector_count; v++) add_patch_to_taps(&a, x, a.vectors[v]);
 }
