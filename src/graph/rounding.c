@@ -1,7 +1,6 @@
 // XLA fuses a multiplication with the addition that follows it, and then the product is not rounded as
 // PyTorch's is. Where the sum cancels, that shows: x * s - max(x * s) is not 0 at the maximum but half a unit
-// in the last place, whose exp overflows if x * s is large. So each product that a sum reads is rounded
-// first.
+// in the last place, whose exp overflows if x * s is large. So a product that a sum reads is rounded first.
 #include <stdlib.h>
 
 #include "graph/build.h"

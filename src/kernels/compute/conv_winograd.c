@@ -18,8 +18,8 @@ enum {
   OWN_DEPTH = 64,
   TASK_CHANNELS = 128,
   FILTER_ROWS = 16,  // Source channels whose taps are rearranged at once.
-  MOST_CHANCE_ZEROS =
-      2,  // Among that many by a panel of filters. More are a mask, which the transforms blur.
+  // Among the taps of that many by a panel of filters. More are a mask, which the transforms blur.
+  MOST_CHANCE_ZEROS = 2,
   TAP_FLOATS = FILTER_ROWS * 9 * LZ_MAX_PANEL,
 };
 

@@ -187,8 +187,9 @@ bool LZ_SIMD(winograd_output)(const lz_winograd_patch_args *args) {
   for (int64_t c = 0; c < patch.channels; c += LZ_LANES) {
     lz_vec out[OUT][OUT];
     narrow_planes(OUT, patch.planes + c, patch.plane_stride, out);
-    LZ_UNROLL for (int i = 0; i < OUT * OUT; i++) magnitudes[i / OUT][i % OUT] +=
-        lz_vec_abs(out[i / OUT][i % OUT]);
+    LZ_UNROLL for (int i = 0; i < OUT * OUT; i++) {
+      magnitudes[i / OUT][i % OUT] += lz_vec_abs(out[i / OUT][i % OUT]);
+    }
     if (cols == OUT && c + LZ_LANES <= patch.channels) {
       store_pixels(&patch, out, rows, OUT, c, LZ_LANES);
     } else {
