@@ -48,7 +48,7 @@ static void redo_taps(plan *p, const share_of_task *share, int64_t in, int64_t c
   for (int64_t col = 0; col < cols; col += lanes) {
     if (doubted[col]) vectors[count++] = col;
   }
-  if (count == 0 || (p->redone_left -= count) < 0) return;
+  if (count == 0 || atomic_fetch_sub(&p->redone_left, count) < count) return;
   for (int64_t i = 0; i < 9 * count; i++)
     memset(taps + i % 9 * tap_stride + vectors[i / 9], 0, lz_float_bytes(lanes));
   const lz_patch_grid *x = &p->x, *dy = &p->dy;
