@@ -88,7 +88,7 @@ def test_sdist_holds_only_sources(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {member.name.partition("/")[2] for member in sdist if not member.isdir()}
     sources = source_files("adapter", "cmake", "include", "python", "src")
-    assert names == sources | {"CMakeLists.txt", "PKG-INFO", "README.md", "pyproject.toml"}
+    assert names == sources | {"CHANGELOG.md", "CMakeLists.txt", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
 def test_wheel_holds_the_packages_the_core_and_the_adapter_source(dist):
