@@ -20,6 +20,9 @@ DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo al
 # Those that depend most on torch's own code.
 QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile \
   copies patches))
+# Workers share the cores, so torch's idle threads must not spin.
+TEST_ENV := OMP_WAIT_POLICY=passive
+TWO_WORKERS := --numprocesses 2 --dist loadgroup
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 
 # The device for `make test-device` and `make bench`.
@@ -123,22 +126,23 @@ test-threads: $(VENV)/ready
 	$(FIXED_ADDRESSES) $(BIN)/ctest --test-dir build/threads --output-on-failure --parallel 2
 
 test-python: build
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS)
 
 test-device: build-for-device
-	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 $(DEVICE_TESTS) $(TEST_ARGS)
+	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 -m "not jobs" \
+	  $(DEVICE_TESTS) $(TEST_ARGS)
 
 test-examples: build
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m examples
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) -m examples
 
-# More ranks, torchrun, and two hosts in network namespaces.
+# More ranks, torchrun, two hosts in network namespaces, and the heaviest comparisons with the CPU.
 test-jobs: build
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m jobs
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) -m "jobs or heavy"
 
 # fastai needs an older torch, so it has its own environment, which gets Lazuli as a wheel.
 test-fastai: $(FASTAI)/ready wheel
 	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/wheel/*.whl
-	$(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
+	$(TEST_ENV) $(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
 
 $(FASTAI)/ready: $(VENV)/ready
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(FASTAI)
@@ -149,7 +153,7 @@ test-torch: $(addprefix test-torch-,$(TORCH_RELEASES))
 
 test-torch-%: .venv-torch-%/ready wheel
 	$(UV) pip install --quiet --python $(<D) --reinstall-package lazuli-xla build/wheel/*.whl
-	PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest --numprocesses 2 --dist loadgroup $(QUICK_TESTS) $(TEST_ARGS)
+	$(TEST_ENV) PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest $(TWO_WORKERS) $(QUICK_TESTS) $(TEST_ARGS)
 
 .PRECIOUS: .venv-torch-%/ready
 .venv-torch-%/ready: $(VENV)/ready
@@ -163,4 +167,4 @@ opinfo: build
 
 # Builds the distributions and installs them with pip, so it needs the package index.
 test-install: build
-	$(BIN)/pytest --noconftest -m install tests/test_install.py tests/test_install_c.py
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --noconftest -m install tests/test_install.py tests/test_install_c.py

@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.install
+shares_dist = pytest.mark.xdist_group("dist")
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 # Without the development environment, whose cmake and ninja a user does not have.
@@ -84,6 +85,7 @@ def dist(tmp_path_factory):
     return folder
 
 
+@shares_dist
 def test_sdist_holds_only_sources(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {member.name.partition("/")[2] for member in sdist if not member.isdir()}
@@ -91,6 +93,7 @@ def test_sdist_holds_only_sources(dist):
     assert names == sources | {"CHANGELOG.md", "CMakeLists.txt", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
+@shares_dist
 def test_wheel_holds_the_packages_the_core_and_the_adapter_source(dist):
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name and not name.endswith("/")}
@@ -98,6 +101,7 @@ def test_wheel_holds_the_packages_the_core_and_the_adapter_source(dist):
     assert names == native | {name.removeprefix("python/") for name in source_files("python")}
 
 
+@shares_dist
 def test_wheel_trains(dist, tmp_path):
     assert_installs_and_trains(next(dist.glob("*.whl")), tmp_path)
 

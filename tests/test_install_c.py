@@ -15,7 +15,7 @@ from PIL import Image
 from torchvision.models import resnet18
 from torchvision.transforms.v2 import functional as transforms
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.install, pytest.mark.xdist_group(__name__)]  # Its tests share one build.
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 EXAMPLES = CHECKOUT / "examples/c"

@@ -26,6 +26,8 @@ SLACK = 1e-5
 # Where rounding tips a ReLU or a maximum the other way, no forward value moves but every gradient below does:
 # by up to 0.6% in the CPU's own resnet18. Which ones tip is luck, so the CPU's distance is no guide there.
 KINKED_GRADIENT_SLACK = {"mnist": 0.02, "resnet18": 0.03, "dcgan": 0.02}
+# The CPU's float64 convolutions are slow.
+HEAVY = {"resnet18", "dcgan", "resnet50_inference"}
 
 
 class Run:
@@ -102,7 +104,9 @@ def mismatches(name, subject, steps):
     return found
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] if name in HEAVY else []) for name in WORKLOADS]
+)
 def test_matches_the_cpu_and_settles(name):
     with no_fallback():
         run = Run(name, "xla")
