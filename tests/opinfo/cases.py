@@ -25,6 +25,8 @@ NEED_UNIT_STRIDE = ("*flash_attention_for_cpu",)
 NEED_CONTIGUOUS_OUT = ("narrow_copy", "nn.functional.avg_pool3d", "nn.functional.gelu")
 # The CPU's kernel reads the wrong memory unless an argument's values fit the sizes.
 TRUST_SIZES = ("_segment_reduce.*",)
+# The CPU's kernel hands a NaN to MKL, which then writes the wrong memory.
+CRASH_ON_NAN = ("linalg.eigvals",)
 # An infinity has no agreed result in a factorisation, a transform, or a position to sample at.
 NEED_FINITE_INPUT = (
     *("linalg.*", "fft.*", "*stft", "cholesky*", "lu*", "svd*", "pca_lowrank", "pinverse", "logdet", "geqrf"),
@@ -253,7 +255,7 @@ def _resizing(op, case):
         return padded
 
     def pad(tensor):
-        fill = torch.nan if tensor.is_floating_point() else 1
+        fill = torch.nan if tensor.is_floating_point() and not _is_among(op, CRASH_ON_NAN) else 1
         return embed(tensor.detach(), size, fill).requires_grad_(tensor.requires_grad)
 
     def call(extra, *args, **kwargs):
