@@ -100,6 +100,25 @@ def test_a_product_is_rounded_before_it_is_summed(dtype):
     assert_matches_cpu(differences, a, b, a * b, a > 0, grad=False, rtol=0, atol=0)
 
 
+FUNCTIONS = [
+    *(torch.exp, torch.exp2, torch.expm1, torch.log, torch.log2, torch.log1p, torch.sqrt, torch.rsqrt),
+    *(torch.sin, torch.cos, torch.tan, torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh),
+    *(torch.tanh, torch.asinh, torch.acosh, torch.atanh, torch.erf, torch.erfc, torch.erfinv, torch.sigmoid),
+    *(torch.lgamma, torch.digamma, torch.reciprocal, torch.square, lambda x: x**3, lambda x: 2.5**x),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_function_is_rounded_before_it_is_summed(dtype):
+    """Also where it overflows: an infinity less itself is NaN."""
+    large = torch.tensor([88.8, 89.5, 128.5, 709.9, 1025, 1e30, torch.inf], dtype=dtype)
+    x = torch.cat([rand(33, dtype=dtype), 5 * randn(33, dtype=dtype), large, -large]).to("xla")
+    stored = torch.stack([function(x) for function in FUNCTIONS]).cpu()
+    for function, values in zip(FUNCTIONS, stored, strict=True):
+        difference = function(x) - values.to("xla")
+        torch.testing.assert_close(difference.cpu(), values - values, rtol=0, atol=0, equal_nan=True)
+
+
 # ---- What is folded into a product or a convolution ----
 
 # Each gives whole numbers, so that any order of its own sum is exact, with the channels last.

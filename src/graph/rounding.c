@@ -29,11 +29,12 @@ static bool is_transparent(const lz_node *node) {
   }
 }
 
-// XLA turns some divisions into multiplications.
+// XLA turns some divisions into multiplications, and its exp and erfinv end in one.
 static bool is_product(const lz_node *node, bool also_float64) {
   lz_dtype dtype = lz_dtype_of(node->results);
-  return (node->prim == LZ_MUL || node->prim == LZ_DIV) && node->attr_count == 0 &&
-         (dtype == LZ_F32 || (also_float64 && dtype == LZ_F64));
+  bool multiplies =
+      node->prim == LZ_MUL || node->prim == LZ_DIV || node->prim == LZ_EXP || node->prim == LZ_ERFINV;
+  return multiplies && node->attr_count == 0 && (dtype == LZ_F32 || (also_float64 && dtype == LZ_F64));
 }
 
 // Sets the last bit of one tiny and unlikely number, since LLVM fuses across a barrier, a selection, and
