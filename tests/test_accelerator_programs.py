@@ -175,7 +175,11 @@ def test_workloads_match_the_cpu(tmp_path, name, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "part"), [("TPU", 15), *(pytest.param(form, 150, marks=pytest.mark.slow) for form in FORMS)]
+    ("form", "part"),
+    [
+        pytest.param("TPU", 15, marks=pytest.mark.heavy),
+        *(pytest.param(form, 150, marks=pytest.mark.slow) for form in FORMS),
+    ],
 )
 def test_a_seeded_part_of_opinfo_matches_the_cpu(tmp_path, form, part):
     options = ["--dtypes", "all", "--part", str(part), "--samples", "2", "--seed", str(len(form))]

@@ -18,9 +18,8 @@ from lazuli import _plugins
 FOLDER = pathlib.Path(__file__).with_name("opinfo")
 
 
-@pytest.mark.parametrize(
-    ("kernels", "part"), [("1", "200"), pytest.param("0", "80", marks=pytest.mark.heavy)]
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize(("kernels", "part"), [("1", "200"), ("0", "80")])
 def test_seeded_part_fails_only_as_listed(kernels, part):
     """Without the kernels, programs are those that an accelerator gets."""
     command = [sys.executable, FOLDER, "--dtypes", "all", "--part", part, "--samples", "4"]

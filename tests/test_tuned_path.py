@@ -193,6 +193,7 @@ def test_kernels_match_the_cpu(name):
     assert_all_close(actual, results_on("cpu", *call))
 
 
+@pytest.mark.heavy
 def test_the_plain_path_agrees_and_calls_no_kernel(tmp_path):
     path = tmp_path / "plain.pt"
     subprocess.run([sys.executable, __file__, path], env=os.environ | {"LAZULI_CPU_KERNELS": "0"}, check=True)

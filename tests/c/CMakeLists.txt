@@ -14,6 +14,8 @@ foreach(source ${tests})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+# The longest starts first, so that the others run beside it.
+set_tests_properties(views_test PROPERTIES COST 100)
 
 # Always built, so that the other builds and the linter keep them sound.
 add_library(plugin_order OBJECT tsan/plugin_order.c)
