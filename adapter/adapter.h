@@ -90,10 +90,10 @@ void bump_versions(const IValue &tensors);
 void fall_back(const OperatorHandle &op, Stack *stack);
 void register_fallback(torch::Library &ops);
 
-// ---- lowered.cpp, recipes.cpp, collectives.cpp, sharding.cpp, autocast.cpp, reroute.cpp ----
+// ---- lowered.cpp, captured graphs.cpp, collectives.cpp, sharding.cpp, autocast.cpp, reroute.cpp ----
 
 void register_lowered(torch::Library &ops);
-void register_recipes(torch::Library &ops);
+void register_capture(torch::Library &ops);
 void register_collectives(torch::Library &ops);
 void register_sharding(torch::Library &ops);
 void register_autocast(torch::Library &ops);

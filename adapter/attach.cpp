@@ -32,7 +32,7 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_generators(ops);
     register_tensors(ops);
     register_lowered(ops);
-    register_recipes(ops);
+    register_capture(ops);
     register_collectives(ops);
     register_sharding(ops);
     register_autocast(ops);

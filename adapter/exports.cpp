@@ -1,4 +1,5 @@
-// Exporting a draft and running a model, for python/lazuli/export. A model crosses to Python as its address.
+// Exporting a capture and running a model, for python/lazuli/export. A model crosses to Python as its
+// address.
 #include <c10/util/ScopeExit.h>
 
 #include <bit>
@@ -10,12 +11,12 @@ namespace {
 
 // The text, the number of draws, which inputs are updated, and each check's message and whether it is an
 // index's.
-std::tuple<std::string, int64_t, c10::List<bool>, std::vector<std::string>, c10::List<bool>> export_draft(
+std::tuple<std::string, int64_t, c10::List<bool>, std::vector<std::string>, c10::List<bool>> export_capture(
     at::TensorList inputs, at::TensorList outputs) {
   lz_export_program program = {};
   const auto release = c10::make_scope_exit([&] { lz_export_program_release(&program); });
-  check(lz_draft_export(core_tensors(inputs).data(), static_cast<int>(inputs.size()),
-                        core_tensors(outputs).data(), static_cast<int>(outputs.size()), &program));
+  check(lz_capture_export(core_tensors(inputs).data(), static_cast<int>(inputs.size()),
+                          core_tensors(outputs).data(), static_cast<int>(outputs.size()), &program));
   c10::List<bool> is_updated, is_index;
   std::vector<std::string> messages;
   for (size_t i = 0; i < inputs.size(); i++) is_updated.push_back(program.is_updated[i]);
@@ -41,8 +42,8 @@ std::vector<at::Tensor> run_model(int64_t model, int64_t index, at::TensorList i
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lazuli, ops) {
-  ops.def("begin_export", [](int64_t index) { check(lz_draft_begin_export(checked_index(index))); });
-  ops.def("export_draft", &export_draft);
+  ops.def("begin_export", [](int64_t index) { check(lz_capture_begin_export(checked_index(index))); });
+  ops.def("export_capture", &export_draft);
   ops.def("run_model", &run_model);
 }
 

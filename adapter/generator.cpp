@@ -95,7 +95,7 @@ struct Hooks final : at::XLAHooksInterface {
 lz_generator *random_stream(const IValue &generator, c10::Device device) {
   c10::GeneratorImpl *given =
       generator.isGenerator() ? generator.toGenerator().unsafeGetGeneratorImpl() : nullptr;
-  if (given == nullptr && lz_draft_generator() != nullptr) return lz_draft_generator();
+  if (given == nullptr && lz_capture_generator() != nullptr) return lz_capture_generator();
   if (given == nullptr) given = default_generators()[device.index()].unsafeGetGeneratorImpl();
   if (given->device().is_cpu()) return nullptr;
   TORCH_CHECK(given->device().type() == kDeviceType, "Expected a 'xla' device type for generator but found '",

@@ -104,7 +104,7 @@ at::Tensor to_host(const at::Tensor &tensor) {
   return host;
 }
 
-// Uploads each repeated element once, so that filling a window from the host does not depend on its size.
+// Uploads each repeated element once, so that filling a slice from the host does not depend on its size.
 bool broadcast_on_device(const at::Tensor &self, const at::Tensor &host) {
   if (!host.is_cpu() || host._is_zerotensor() || !at::is_expandable_to(host.sizes(), self.sizes()))
     return false;

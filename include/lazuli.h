@@ -142,7 +142,7 @@ LZ_API LZ_MUST_USE lz_status lz_runtime_find_plugin(const char **out_path);
 // Keeps later compiles in a folder, which processes may share, and looks there before compiling. The programs
 // used longest ago make room. NULL, the default, turns this off.
 LZ_API void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool is_read_only);
-// Drops the programs in memory, and what was learned of which windows move. The disk cache is left alone.
+// Drops the programs in memory, and what was learned of which slices move. The disk cache is left alone.
 LZ_API void lz_runtime_forget_programs(void);
 LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
@@ -408,24 +408,27 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_sharding(const lz_tensor *tensor, lz_shar
 
 // ---- Recording once, and replaying ----
 //
-// Between lz_draft_begin and lz_draft_end, the storages that a thread creates are a *draft*'s: operators on
-// them are recorded apart from any step, and reading one fails. A *recipe* keeps what was recorded.
+// Between lz_capture_begin and lz_capture_end, the storages that a thread creates are a *capture*'s:
+// operators on them are recorded apart from any step, and reading one fails. A *captured graph* keeps what
+// was recorded.
 
-typedef struct lz_recipe lz_recipe;
+typedef struct lz_captured_graph lz_captured_graph;
 
-// There is one draft at a time.
-LZ_API LZ_MUST_USE lz_status lz_draft_begin(int device);
-LZ_API void lz_draft_end(void);
-// What the draft's operators must draw from, or NULL if this thread has no draft.
-LZ_API lz_generator *lz_draft_generator(void);
-// Inputs, and outputs below, are dense tensors of the draft at offset 0, without lazy bits.
-LZ_API LZ_MUST_USE lz_status lz_draft_declare_inputs(const lz_tensor *inputs, int count);
-LZ_API LZ_MUST_USE lz_status lz_recipe_create(const lz_tensor *outputs, int count, lz_recipe **out_recipe);
-// Records, as one operator, the draft's work on tensors with its inputs' shapes and dtypes, and any strides.
-// It writes none of them, and each output has a new storage.
-LZ_API LZ_MUST_USE lz_status lz_recipe_replay(const lz_recipe *recipe, const lz_tensor *inputs, int count,
-                                              lz_generator *generator, lz_outputs *out_outputs);
-LZ_API void lz_recipe_release(lz_recipe *recipe);
+// There is one capture at a time.
+LZ_API LZ_MUST_USE lz_status lz_capture_begin(int device);
+LZ_API void lz_capture_end(void);
+// What the capture's operators must draw from, or NULL if this thread has no capture.
+LZ_API lz_generator *lz_capture_generator(void);
+// Inputs, and outputs below, are dense tensors of the capture at offset 0, without lazy bits.
+LZ_API LZ_MUST_USE lz_status lz_capture_declare_inputs(const lz_tensor *inputs, int count);
+LZ_API LZ_MUST_USE lz_status lz_captured_graph_create(const lz_tensor *outputs, int count,
+                                                      lz_captured_graph **out_captured);
+// Records, as one operator, the capture's work on tensors with its inputs' shapes and dtypes, and any
+// strides. It writes none of them, and each output has a new storage.
+LZ_API LZ_MUST_USE lz_status lz_captured_graph_replay(const lz_captured_graph *captured,
+                                                      const lz_tensor *inputs, int count,
+                                                      lz_generator *generator, lz_outputs *out_outputs);
+LZ_API void lz_captured_graph_release(lz_captured_graph *captured);
 // A hash of the tensors' devices, dtypes, sizes, strides and lazy bits, and of which have an offset.
 LZ_API uint64_t lz_tensors_signature(const lz_tensor *tensors, int count);
 
@@ -483,7 +486,7 @@ typedef struct lz_export_check {
   const char *op, *message;
 } lz_export_check;
 
-// A draft as an export's program, with the facts that its manifest needs.
+// A capture as an export's program, with the facts that its manifest needs.
 typedef struct lz_export_program {
   char *text;
   bool *is_updated;  // By input.
@@ -492,12 +495,12 @@ typedef struct lz_export_program {
   int check_count;
 } lz_export_program;
 
-// As lz_draft_begin, for a draft that owes nothing to earlier ones.
-LZ_API LZ_MUST_USE lz_status lz_draft_begin_export(int device);
+// As lz_capture_begin, for a capture that owes nothing to earlier ones.
+LZ_API LZ_MUST_USE lz_status lz_capture_begin_export(int device);
 // Takes the declared inputs again, and outputs with any strides. Python numbers become constants.
-LZ_API LZ_MUST_USE lz_status lz_draft_export(const lz_tensor *inputs, int input_count,
-                                             const lz_tensor *outputs, int output_count,
-                                             lz_export_program *out_program);
+LZ_API LZ_MUST_USE lz_status lz_capture_export(const lz_tensor *inputs, int input_count,
+                                               const lz_tensor *outputs, int output_count,
+                                               lz_export_program *out_program);
 LZ_API void lz_export_program_release(lz_export_program *program);
 
 // ---- Compiling for a TPU without one ----

@@ -12,11 +12,11 @@ from torch import Tensor, fx
 
 from lazuli import _native, runtime
 
-# Each new shape or integer argument needs a recipe. Past this many, a graph seldom sees one twice.
-_MOST_RECIPES = 64
+# Each new shape or integer argument needs a capture. Past this many, a graph seldom sees one twice.
+_MOST_CAPTURES = 64
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_draft_lock = threading.Lock()
+_capture_lock = threading.Lock()
 
 
 class _NotReplayable(Exception):
@@ -104,29 +104,29 @@ def _describe(
 
 
 @contextlib.contextmanager
-def draft(index: int, for_export: bool = False) -> Iterator[None]:
-    with _draft_lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+def capture(index: int, for_export: bool = False) -> Iterator[None]:
+    with _capture_lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         try:
-            _native.call("begin_export" if for_export else "begin_draft", index)
+            _native.call("begin_export" if for_export else "begin_capture", index)
             yield
         finally:
-            _native.core().lz_draft_end()
+            _native.core().lz_capture_end()
 
 
-class _Recipe:
+class _CapturedGraph:
     def __init__(self, graph: "ReplayedGraph", arguments: Sequence[Any], tensors: list[Tensor]) -> None:
         self._device = tensors[0].get_device() if tensors else runtime.current_device()
         if any(t.get_device() != self._device or t.is_conj() or t.is_neg() for t in tensors):
             raise _NotReplayable
-        with draft(self._device):
+        with capture(self._device):
             stand_ins = [torch.empty_like(tensor) for tensor in tensors]
             layouts = [[(t.stride(), t.storage_offset()) for t in group] for group in (tensors, stand_ins)]
             if graph.sees_layout and layouts[0] != layouts[1]:
                 raise _NotReplayable
             _native.call("declare_inputs", stand_ins)
             self._results, outputs = _describe(graph.interpret(arguments, stand_ins), tensors, stand_ins)
-            self._address = _native.call("create_recipe", outputs)
-        weakref.finalize(self, _native.core().lz_recipe_release, self._address).atexit = False
+            self._address = _native.call("create_captured_graph", outputs)
+        weakref.finalize(self, _native.core().lz_captured_graph_release, self._address).atexit = False
 
     def replay(self, tensors: list[Tensor]) -> tuple[Any, ...]:
         sources = tensors + _native.call("replay", self._address, self._device, tensors)
@@ -149,7 +149,7 @@ class ReplayedGraph:
         self._is_pure = all(map(_is_pure, nodes)) and isinstance(
             module.graph.output_node().args[0], (tuple, list)
         )
-        self._recipes: dict[tuple[Any, ...], _Recipe | None] = {}
+        self._captures: dict[tuple[Any, ...], _CapturedGraph | None] = {}
         self.sees_layout = any(map(sees_layout, nodes))
 
     def __call__(self, *arguments: Any) -> Any:
@@ -163,19 +163,21 @@ class ReplayedGraph:
         can_replay = self._is_pure and all(type(other) is int for other in others)
         if can_replay and torch.is_grad_enabled():
             can_replay = not any(tensor.requires_grad for tensor in tensors)
-        recipe = self._recipe(arguments, tensors, others) if can_replay else None
-        _native.core().lz_counter_add(b"DynamoReplay" if recipe else b"DynamoRetrace", 1)
-        return recipe.replay(tensors) if recipe else self._module(*arguments)
+        captured = self._captured(arguments, tensors, others) if can_replay else None
+        _native.core().lz_counter_add(b"DynamoReplay" if captured else b"DynamoRetrace", 1)
+        return captured.replay(tensors) if captured else self._module(*arguments)
 
-    def _recipe(self, arguments: Sequence[Any], tensors: list[Tensor], integers: list[int]) -> _Recipe | None:
+    def _captured(
+        self, arguments: Sequence[Any], tensors: list[Tensor], integers: list[int]
+    ) -> _CapturedGraph | None:
         key = (_native.call("signature", tensors), *integers)
-        if key not in self._recipes and len(self._recipes) < _MOST_RECIPES:
+        if key not in self._captures and len(self._captures) < _MOST_CAPTURES:
             try:
-                self._recipes[key] = _Recipe(self, arguments, tensors)
+                self._captures[key] = _CapturedGraph(self, arguments, tensors)
             except Exception:
                 # Such as a fallback, which needs values. An error of the user's is raised by the real run.
-                self._recipes[key] = None
-        return self._recipes.get(key)
+                self._captures[key] = None
+        return self._captures.get(key)
 
     def interpret(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
         """Runs the graph with other tensors in the places of its arguments and then of its constants."""

@@ -2,11 +2,11 @@
 #include <inttypes.h>
 
 #include "api/tensors.h"
-#include "graph/collective.h"
-#include "step/exchange.h"
+#include "ir/collective.h"
+#include "runtime/exchange.h"
 
 typedef struct members {
-  lz_team team;
+  lz_device_assignment assignment;
   int local_count;
   lz_device *devices[LZ_MAX_DEVICES];
 } members;
@@ -21,7 +21,8 @@ static lz_status find_members(const lz_tensor *tensors, int count, members *out_
   for (int i = 0; i < count; i++) {
     lz_device *device = NULL;
     LZ_TRY(lz_device_of(tensors[i].storage, &device));
-    if (device->is_draft) return lz_status_create(LZ_UNAVAILABLE, "a draft's tensors have no values to send");
+    if (device->is_capture)
+      return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no values to send");
     lz_device_lock(device);
     LZ_TRY(lz_unlock_with(device, lz_tensor_validate(&tensors[i])));
     int index = device->recording.device;
@@ -31,21 +32,22 @@ static lz_status find_members(const lz_tensor *tensors, int count, members *out_
     lz_type first = type_of(tensors), type = type_of(&tensors[i]);
     if (!lz_type_equal(&first, &type)) {
       return lz_status_create(LZ_INVALID_ARGUMENT, "the tensors differ: %s%s on xla:%d, but %s%s on xla:%d",
-                              lz_dtype_name(first.dtype), LZ_SHOW(first.shape), out_members->team.devices[0],
-                              lz_dtype_name(type.dtype), LZ_SHOW(type.shape), index);
+                              lz_dtype_name(first.dtype), LZ_SHOW(first.shape),
+                              out_members->assignment.devices[0], lz_dtype_name(type.dtype),
+                              LZ_SHOW(type.shape), index);
     }
     out_members->devices[i] = device;
-    out_members->team.devices[i] = (uint8_t)index;
+    out_members->assignment.devices[i] = (uint8_t)index;
   }
-  out_members->local_count = out_members->team.count = count;
+  out_members->local_count = out_members->assignment.count = count;
   return NULL;
 }
 
-// Widens the team of this process's one device to the processes listed.
+// Widens the device assignment of this process's one device to the processes listed.
 static lz_status add_processes(members *all, const int64_t *processes, int count) {
   const lz_client *client = all->devices[0]->client;
   bool is_taken[LZ_MAX_DEVICES] = {0};
-  all->team = (lz_team){count, .spans_processes = true};
+  all->assignment = (lz_device_assignment){count, .spans_processes = true};
   for (int i = 0; i < count; i++) {
     if (processes[i] < 0 || processes[i] >= lz_client_process_count(client) || is_taken[processes[i]]) {
       return lz_status_create(LZ_INVALID_ARGUMENT,
@@ -53,7 +55,7 @@ static lz_status add_processes(members *all, const int64_t *processes, int count
                               processes[i], lz_client_process_count(client));
     }
     is_taken[processes[i]] = true;
-    all->team.devices[i] = (uint8_t)processes[i];
+    all->assignment.devices[i] = (uint8_t)processes[i];
   }
   return is_taken[lz_client_process_index(client)]
              ? NULL
@@ -101,7 +103,7 @@ static lz_status run_together(const lz_collective *collective, const members *al
   lz_storage *staged[LZ_MAX_DEVICES] = {0};
   lz_array *inputs[LZ_MAX_DEVICES], *results[LZ_MAX_DEVICES] = {0};
   lz_status status = compute_inputs(all, tensors, staged, inputs);
-  if (!status) status = lz_exchange(all->devices[0]->cache, collective, &all->team, inputs, results);
+  if (!status) status = lz_exchange(all->devices[0]->cache, collective, &all->assignment, inputs, results);
   for (int i = 0; i < all->local_count; i++) {
     lz_storage_release(staged[i]);
     if (!results[i]) continue;
@@ -116,7 +118,7 @@ static lz_status run_together(const lz_collective *collective, const members *al
 
 static lz_status run_collective(const lz_collective *collective, const members *all, const lz_tensor *tensors,
                                 lz_outputs *outputs) {
-  int count = all->team.count;
+  int count = all->assignment.count;
   lz_type type = type_of(tensors);
   lz_shape shape;
   LZ_TRY(lz_collective_check(collective, count, &type, &shape));

@@ -5,11 +5,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "backends/cpu/kernels.h"
+#include "backends/xla/passes/tpu.h"
 #include "base/metrics.h"
 #include "base/precision.h"
 #include "base/settings.h"
-#include "graph/tpu.h"
-#include "kernels/kernels.h"
 
 enum { kExitGraceNs = 1000000000, kExitPollUs = 1000 };
 

@@ -2,7 +2,7 @@
 #ifndef LZ_API_RUNTIME_H_
 #define LZ_API_RUNTIME_H_
 
-#include "step/device.h"
+#include "runtime/device.h"
 
 // Starts the runtime if need be.
 LZ_MUST_USE lz_status lz_runtime_device(int index, lz_device **out_device);

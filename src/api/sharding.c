@@ -1,7 +1,7 @@
 // The sharding functions of lazuli.h.
 #include "api/tensors.h"
 #include "base/hash.h"
-#include "tensor/home.h"
+#include "tensor/preferred_sharding.h"
 
 static lz_status check_request(const lz_device *device, const lz_tensor *tensor,
                                const lz_sharding *sharding) {
@@ -42,7 +42,8 @@ static lz_status find_sharding(lz_device *device, const lz_tensor *tensor, bool 
 // A view has no sharding of its own, so it is given that of a copy.
 static lz_status compute_sharding(lz_device *device, const lz_tensor *tensor,
                                   const lz_sharding **out_sharding) {
-  if (device->is_draft) return lz_status_create(LZ_UNAVAILABLE, "a draft's tensors have no shardings yet");
+  if (device->is_capture)
+    return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no shardings yet");
   bool is_known = false;
   LZ_TRY(find_sharding(device, tensor, &is_known, out_sharding));
   if (is_known) return NULL;

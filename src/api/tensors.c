@@ -4,16 +4,16 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "api/recipes.h"
+#include "api/capture.h"
+#include "backends/xla/lower.h"
 #include "base/trace.h"
 #include "ops/driver.h"
-#include "step/lower.h"
-#include "tensor/home.h"
+#include "tensor/preferred_sharding.h"
 
 lz_status lz_device_of(const lz_storage *storage, lz_device **out_device) {
   if (!storage) return lz_status_create(LZ_INVALID_ARGUMENT, "a tensor has no storage on the xla device");
   LZ_TRY(lz_runtime_device(storage->recording->device, out_device));
-  if (storage->recording != &(*out_device)->recording) *out_device = lz_draft_device();
+  if (storage->recording != &(*out_device)->recording) *out_device = lz_capture_device();
   return NULL;
 }
 
@@ -43,7 +43,7 @@ lz_status lz_storage_create(int device, int64_t bytes, lz_storage **out_storage)
   lz_device *found = NULL;
   LZ_TRY(check_bytes(bytes));
   LZ_TRY(lz_runtime_device(device, &found));
-  if (lz_draft_generator() && lz_draft_device()->recording.device == device) found = lz_draft_device();
+  if (lz_capture_generator() && lz_capture_device()->recording.device == device) found = lz_capture_device();
   *out_storage = lz_storage_new(&found->recording, bytes);
   return NULL;
 }
@@ -188,7 +188,7 @@ static lz_status check_tensors(const lz_device *device, const lz_request *reques
 }
 
 lz_status lz_run_if_eager(lz_device *device, lz_outputs *outputs) {
-  lz_status status = lz_thread_is_eager() && !device->is_draft ? lz_device_cut(device) : NULL;
+  lz_status status = lz_thread_is_eager() && !device->is_capture ? lz_device_cut(device) : NULL;
   if (!status) return NULL;
   while (outputs->count) lz_storage_release(outputs->items[--outputs->count].storage);
   if (lz_status_code(status) != LZ_UNIMPLEMENTED) return status;

@@ -45,8 +45,8 @@ void lz_runtime_set_deterministic(bool is_on) {
 void lz_numerics_tighten(lz_numerics *numerics) {
   numerics->is_deterministic |= is_deterministic;
   if (stored_float32 == LZ_BF16) return;  // Such factors have no further bits to multiply.
-  lz_precision products = matmul_precision, convolutions = convolution_precision;
-  if (products < numerics->products) numerics->products = products;
+  lz_precision matmuls = matmul_precision, convolutions = convolution_precision;
+  if (matmuls < numerics->matmuls) numerics->matmuls = matmuls;
   if (convolutions < numerics->convolutions) numerics->convolutions = convolutions;
 }
 

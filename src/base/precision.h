@@ -16,7 +16,7 @@ lz_dtype lz_stored_dtype(lz_dtype dtype, int rank);
 
 // What an accelerator may do for speed.
 typedef struct lz_numerics {
-  lz_precision products, convolutions;  // In float32.
+  lz_precision matmuls, convolutions;  // In float32.
   bool is_deterministic;
 } lz_numerics;
 
@@ -27,7 +27,7 @@ typedef struct lz_numerics {
 void lz_numerics_tighten(lz_numerics *numerics);
 
 static inline uint64_t lz_numerics_code(lz_numerics numerics) {
-  return numerics.products | numerics.convolutions << 2 | (unsigned)numerics.is_deterministic << 4;
+  return numerics.matmuls | numerics.convolutions << 2 | (unsigned)numerics.is_deterministic << 4;
 }
 
 // Converts between bfloat16, float32 and float64 on the host.

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/xla/lower.h"
+#include "backends/xla/stablehlo/bound_scalar.h"
 #include "export/signature.h"
-#include "graph/build.h"
-#include "hlo/bound_scalar.h"
-#include "step/lower.h"
-#include "step/plan.h"
+#include "ir/build.h"
+#include "runtime/plan.h"
 
 // An export cannot be cut into steps. A chain this long compiles in about half a minute, and one of 35,000
 // has crashed XLA.
@@ -15,7 +15,7 @@ enum { kMostDepth = 10000 };
 
 typedef LZ_LIST(lz_value) value_list;
 
-// Values of the draft's graph.
+// Values of the capture's graph.
 typedef struct boundary {
   value_list arguments, numbers, results;
 } boundary;
@@ -34,9 +34,10 @@ static void add_checks(lz_graph *graph, boundary *ends, lz_export_program *out_p
 }
 
 // Comparing values finds every write, also one that an operator's schema hides.
-static void add_inputs(const lz_draft *draft, const lz_tensor *inputs, boundary *ends, bool *out_is_updated) {
-  for (int i = 0; i < draft->inputs.count; i++) {
-    lz_value given = lz_graph_input(&draft->recording->graph, draft->inputs.items[i]);
+static void add_inputs(const lz_capture *capture, const lz_tensor *inputs, boundary *ends,
+                       bool *out_is_updated) {
+  for (int i = 0; i < capture->inputs.count; i++) {
+    lz_value given = lz_graph_input(&capture->recording->graph, capture->inputs.items[i]);
     lz_value now = lz_count(given) ? lz_tensor_read(&inputs[i]) : given;
     LZ_PUSH(ends->arguments, given);
     out_is_updated[i] = now != given;
@@ -119,18 +120,18 @@ static lz_status print(const lz_graph *graph, boundary *ends, char **out_text) {
   return status;
 }
 
-lz_status lz_draft_print(const lz_draft *draft, const lz_tensor *inputs, const lz_tensor *outputs,
-                         int output_count, lz_export_program *out_program) {
-  lz_graph *graph = &draft->recording->graph;
+lz_status lz_capture_print(const lz_capture *capture, const lz_tensor *inputs, const lz_tensor *outputs,
+                           int output_count, lz_export_program *out_program) {
+  lz_graph *graph = &capture->recording->graph;
   if (graph->depth > kMostDepth) {
     return lz_status_create(LZ_UNIMPLEMENTED, "an export may chain %d operations, and this one chains %d",
                             kMostDepth, graph->depth);
   }
-  LZ_TRY(lz_draft_check_draws(draft));
+  LZ_TRY(lz_capture_check_draws(capture));
   boundary ends = {0};
   for (int i = 0; i < output_count; i++) LZ_PUSH(ends.results, lz_tensor_read(&outputs[i]));
-  out_program->is_updated = lz_alloc((size_t)draft->inputs.count * sizeof(bool));
-  add_inputs(draft, inputs, &ends, out_program->is_updated);
+  out_program->is_updated = lz_alloc((size_t)capture->inputs.count * sizeof(bool));
+  add_inputs(capture, inputs, &ends, out_program->is_updated);
   out_program->draw_count = graph->draws.count;
   if (graph->draws.count) {
     LZ_PUSH(ends.arguments, graph->draws.seed);

@@ -175,8 +175,8 @@ static gated split_gated(lz_call *call, int index) {
   int dim = lz_arg_dim(call, index + 1, lz_rank(x));
   int64_t size = lz_dim(x, dim);
   if (size % 2 != 0) lz_fail(call, "cannot halve dimension %d of %s", dim, LZ_SHOW(lz_shape_of(x)));
-  lz_value value = lz_slice(x, dim, 0, size / 2);
-  return (gated){value, lz_logistic(lz_slice(x, dim, size / 2, size / 2)), dim};
+  lz_value value = lz_slice_along(x, dim, 0, size / 2);
+  return (gated){value, lz_logistic(lz_slice_along(x, dim, size / 2, size / 2)), dim};
 }
 
 static lz_value glu(lz_call *call) {

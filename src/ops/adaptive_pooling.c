@@ -1,8 +1,8 @@
 // Pooling to a given output size, with windows that are spread evenly (adaptive) or at random (fractional).
 #include <inttypes.h>
 
-#include "graph/coarse.h"
-#include "graph/planes.h"
+#include "ir/composite.h"
+#include "ir/planes.h"
 #include "ops/formula.h"
 #include "ops/indices.h"
 #include "ops/layer.h"
@@ -129,7 +129,8 @@ static lz_value fractional_max_pool(lz_call *call) {
       return lz_fail(call, "input %s has no room for output %s with kernel_size %s", LZ_SHOW(lz_shape_of(x)),
                      LZ_SHOW(output), LZ_SHOW(kernel));
     }
-    lz_value sample = lz_slice(lz_slice(samples, 0, 0, lz_dim(x, 0)), 2, rank == 2 ? 3 - i : i - 2, 1);
+    lz_value sample =
+        lz_slice_along(lz_slice_along(samples, 0, 0, lz_dim(x, 0)), 2, rank == 2 ? 3 - i : i - 2, 1);
     lz_value start = lz_convert(fractional_starts(call, sample, room, output.dims[i]), dtype);
     lz_value along = lz_add(lz_broadcast_along(start, grid, lz_axes_range(0, 2) | lz_axis(i)),
                             lz_iota(call->graph, dtype, grid, rank + i));

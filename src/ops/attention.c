@@ -2,7 +2,7 @@
 // function to the CPU's fused operator, whose derivative keeps the backward pass whole too.
 #include <math.h>
 
-#include "graph/coarse.h"
+#include "ir/composite.h"
 #include "ops/layer.h"
 
 typedef struct attention_args {

@@ -137,7 +137,7 @@ lz_axes lz_arg_axes(lz_call *call, int index, int rank) {
 }
 
 bool lz_place_slides(lz_call *call, lz_value x, int64_t place) {
-  return lz_window_site_slides(lz_motion_visit(call->state->motion, (uint64_t)lz_count(x)), place);
+  return lz_slice_site_slides(lz_motion_visit(call->state->motion, (uint64_t)lz_count(x)), place);
 }
 
 void lz_set_result(lz_call *call, int index, lz_value value) {

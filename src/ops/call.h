@@ -9,7 +9,7 @@
 #ifndef LZ_OPS_CALL_H_
 #define LZ_OPS_CALL_H_
 
-#include "graph/build.h"
+#include "ir/build.h"
 
 typedef struct lz_call lz_call;
 
@@ -111,8 +111,8 @@ static inline int lz_arg_dim(lz_call *call, int index, int rank) {
 // A dimension or a list of them. None, or an empty list, means all. For rank 0 the set is empty.
 lz_axes lz_arg_axes(lz_call *call, int index, int rank);
 
-// Whether a number that places a window in `x` has been another at this point of an earlier step. If so, use
-// lz_sliding_window.
+// Whether a number that places a slice in `x` has been another at this point of an earlier step. If so, use
+// lz_dynamic_slice.
 bool lz_place_slides(lz_call *call, lz_value x, int64_t place);
 
 // ---- Results ----

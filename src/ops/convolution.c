@@ -1,7 +1,7 @@
 // Convolutions, plain and transposed. A transposed one is the input gradient of a plain one.
 #include <inttypes.h>
 
-#include "graph/coarse.h"
+#include "ir/composite.h"
 #include "ops/layer.h"
 
 typedef struct geometry {
@@ -92,7 +92,7 @@ static lz_value input_grad(lz_call *call, const geometry *conv, lz_value grad) {
   lz_value result = lz_conv(grad, weight, &conv->attrs);
   // An output padding of a stride or more makes room for windows that no input element stands for.
   for (int i = 2; i < shape.rank; i++) {
-    if (lz_dim(result, i) > shape.dims[i]) result = lz_slice(result, i, 0, shape.dims[i]);
+    if (lz_dim(result, i) > shape.dims[i]) result = lz_slice_along(result, i, 0, shape.dims[i]);
   }
   return result;
 }

@@ -1,18 +1,18 @@
 // Operators that copy or fill.
 #include "ops/call.h"
 #include "ops/strides.h"
-#include "tensor/home.h"
+#include "tensor/preferred_sharding.h"
 
 // c10::MemoryFormat.
 enum { kContiguous, kPreserve, kChannelsLast, kChannelsLast3d };
 
 static lz_value copy(lz_call *call) {
   const lz_arg *target = lz_arg_at(call, 0), *source = lz_arg_at(call, 1);
-  // Python ends `x[i] += y` by copying the window onto itself.
+  // Python ends `x[i] += y` by copying the slice onto itself.
   bool are_tensors = target->kind == LZ_ARG_TENSOR && source->kind == LZ_ARG_TENSOR;
   if (are_tensors && lz_tensor_is_same_view(&target->tensor, &source->tensor)) return NULL;
   lz_value value = lz_broadcast(lz_arg_promoted(call, 1), lz_arg_shape(call, 0));
-  return are_tensors ? lz_tensor_copy_home(&target->tensor, value) : value;
+  return are_tensors ? lz_tensor_copy_sharding(&target->tensor, value) : value;
 }
 
 static lz_value clone_tensor(lz_call *call) {

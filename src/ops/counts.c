@@ -45,7 +45,7 @@ static lz_value first_accepted(candidates c, lz_value log_chance, lz_value mode)
   lz_value is_accepted = lz_and(lz_above(c.counts, -1), lz_le(c.log_threshold, log_chance));
   lz_value marked = lz_replace_where(lz_not(is_accepted), -1, c.counts), chosen = mode;
   for (int i = 0; i < kTries; i++) {
-    lz_value count = lz_reshape(lz_slice(marked, 0, i, 1), lz_shape_of(mode));
+    lz_value count = lz_reshape(lz_slice_along(marked, 0, i, 1), lz_shape_of(mode));
     chosen = lz_select(lz_below(count, 0), chosen, count);
   }
   return chosen;

@@ -146,9 +146,9 @@ static void add_output(driver *self, int index, lz_value value, const lz_framing
   lz_output *output = &self->outputs->items[self->outputs->count++];
   output->storage = NULL;
   if (!value || lz_failed(&self->call)) return;
-  lz_type window;
-  if (framing) window = lz_type_make(lz_dtype_of(value), lz_framing_result_shape(framing, value));
-  const lz_type *type = framing ? &window : value->type;
+  lz_type slice;
+  if (framing) slice = lz_type_make(lz_dtype_of(value), lz_framing_result_shape(framing, value));
+  const lz_type *type = framing ? &slice : value->type;
   output->dtype = type->dtype;
   output->rank = type->shape.rank;
   output->bytes = lz_type_bytes(type);
@@ -225,7 +225,7 @@ static bool run_in_frame(driver *self) {
   call->args = args;
   lz_framing_end(&framing, call);
 
-  // A check of the values would also judge those outside the window, and an error would name the frame.
+  // A check of the values would also judge those outside the slice, and an error would name the frame.
   struct lz_call_state *state = call->state;
   bool checks_values = is_pointwise(call) && call->graph->checks.count > check_count;
   if (lz_failed(call) || checks_values || state->depends_on_sizes || state->writes ||

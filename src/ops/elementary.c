@@ -1,7 +1,7 @@
 // The functions of <math.h> and <complex.h>.
 #include <math.h>
 
-#include "graph/tpu.h"
+#include "backends/xla/passes/tpu.h"
 #include "ops/formula.h"
 
 // ---- Signs and rounding ----

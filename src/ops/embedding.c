@@ -93,8 +93,8 @@ static lz_value embedding_bag(lz_call *call) {
   offsets = lz_convert(offsets, dtype);
   if (lz_count(offsets) > 0) {
     lz_value end = lz_int_like(offsets, lz_count(indices)), zero = lz_int_like(offsets, 0);
-    lz_value is_misplaced =
-        lz_or(lz_gt(offsets, lz_pad_along(offsets, end, 0, -1, 1)), lz_ne(lz_slice(offsets, 0, 0, 1), zero));
+    lz_value is_misplaced = lz_or(lz_gt(offsets, lz_pad_along(offsets, end, 0, -1, 1)),
+                                  lz_ne(lz_slice_along(offsets, 0, 0, 1), zero));
     lz_check_at_run_time(call, is_misplaced, "offsets must rise from 0 to at most the number of indices");
   }
   lz_value all_bags = lz_segment_ids(offsets, lz_count(indices)),

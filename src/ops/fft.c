@@ -1,7 +1,7 @@
 // The three transforms that all of torch.fft is made of. Their arguments start (self, dim, normalization).
 #include <math.h>
 
-#include "graph/tpu.h"
+#include "backends/xla/passes/tpu.h"
 #include "ops/formula.h"
 #include "tensor/layout.h"
 
@@ -119,7 +119,7 @@ static lz_value complex_to_real(lz_call *call) {
   // The real transform must come after the others.
   lz_shape first = lz_shape_from(dims.dims, dims.rank - 1), real = LZ_SHAPE(last);
   set_layout(call, first, last);
-  x = transform_all(lz_slice(x, last, 0, length / 2 + 1), first, LZ_FFT_INVERSE);
+  x = transform_all(lz_slice_along(x, last, 0, length / 2 + 1), first, LZ_FFT_INVERSE);
   lz_value result = transform_last(x, &real, LZ_FFT_TO_REAL, length);
   return normalized(call, result, lz_shape_of(result), dims, true);
 }

@@ -5,14 +5,14 @@
 #include "base/hash.h"
 
 // A frame costs a pass over all of it. That is far cheaper than a compile unless the frame is both large and
-// much larger than its window. And a window that is kept keeps its frame, so their memory is bounded.
+// much larger than its slice. And a slice that is kept keeps its frame, so their memory is bounded.
 enum { kSmallFrame = 1 << 24, kMostFrameRatio = 64, kMostFrameBytes = 1 << 30 };
 
 typedef enum operand_kind {
   kOther,    // Not a tensor, or no operand.
   kPlain,    // Has nothing around it, so it can only be broadcast along the widened dimensions.
   kUniform,  // One number everywhere, or about to be overwritten: fits any frame.
-  kView,     // A window of its storage.
+  kView,     // A slice of its storage.
   kCropped,  // Was computed in a frame.
 } operand_kind;
 
@@ -68,11 +68,11 @@ static int count_operands(const lz_call *call, lz_axes *out_busy) {
   return *out_busy != 0;
 }
 
-static bool has_window(const lz_call *call) {
+static bool has_slice(const lz_call *call) {
   for (int i = 0; i < call->arg_count; i++) {
     if (call->args[i].kind != LZ_ARG_TENSOR) continue;
     const lz_tensor *tensor = &call->args[i].tensor;
-    if (tensor->storage->base.crop || lz_tensor_is_window(tensor)) return true;
+    if (tensor->storage->base.crop || lz_tensor_is_slice(tensor)) return true;
   }
   return false;
 }
@@ -81,7 +81,7 @@ static operand_kind kind_of(const lz_call *call, int index) {
   if (call->args[index].kind != LZ_ARG_TENSOR || call->args[index].tensor.rank == 0) return kOther;
   const lz_tensor *tensor = &call->args[index].tensor;
   if (lz_tensor_crop(tensor)) return kCropped;
-  if (lz_tensor_is_window(tensor)) return tensor->storage->base.crop ? kPlain : kView;
+  if (lz_tensor_is_slice(tensor)) return tensor->storage->base.crop ? kPlain : kView;
   bool is_overwritten = index == 0 && is_op(call, "copy_");
   bool is_filled = tensor->storage->base.kind <= LZ_REGION_FILLED && tensor->storage->patches.count == 0 &&
                    lz_storage_holds_only(tensor->storage, tensor->dtype);
@@ -99,10 +99,10 @@ static void choose_axes(lz_framing *framing, operand *operands, int count, const
     framing->site = lz_tensor_crop(tensor)->site;
   }
   if (!kind) return;
-  lz_window_site *site =
+  lz_slice_site *site =
       lz_motion_visit(&framing->recording->motion, lz_hash64_add(kind, (uint64_t)shape->rank));
-  lz_axes resized = lz_window_site_resizes(site, shape);
-  // Frames gain nothing if the window is mostly needed at its own size in the end.
+  lz_axes resized = lz_slice_site_resizes(site, shape);
+  // Frames gain nothing if the slice is mostly needed at its own size in the end.
   if (!resized || site->wasted_count > site->framed_count / 2 + 1) return;
   for (int i = 0; i < count && i < LZ_COUNT_OF(site->frame_offsets); i++) {
     if (site->framed_count == 0) site->frame_offsets[i] = -1;
@@ -127,7 +127,7 @@ static lz_axes own_axes(const lz_framing *framing, const operand *self, const lz
   return axes;
 }
 
-// An empty window at the far edge has the offset of one in the next frame. Any frame serves it, so it takes
+// An empty slice at the far edge has the offset of one in the next frame. Any frame serves it, so it takes
 // the usual one, which would otherwise seem to move.
 static bool find_frame_of_view(operand *self, lz_axes axes) {
   lz_tensor view = *self->tensor;
@@ -161,7 +161,7 @@ static bool agree_on_frame(lz_framing *framing, operand *operands, int count, co
       if (!lz_axes_has(axes, dim) || lz_axes_has(found, axis)) continue;
       found |= lz_axis(axis);
       framing->lengths[axis] = self->frame.shape.dims[dim];
-      framing->window[axis] = self->frame.window[dim];
+      framing->slice[axis] = self->frame.slice[dim];
     }
   }
   return found == framing->axes;
@@ -173,7 +173,7 @@ static lz_frame frame_around(const lz_framing *framing, lz_shape shape) {
   for (int dim = 0; dim < shape.rank; dim++) {
     int axis = mirror(dim, shape.rank);
     bool is_widened = lz_axes_has(frame.axes, dim);
-    frame.window[dim] = is_widened ? framing->window[axis] : (lz_bounds){0, shape.dims[dim], 1};
+    frame.slice[dim] = is_widened ? framing->slice[axis] : (lz_bounds){0, shape.dims[dim], 1};
     if (is_widened) frame.shape.dims[dim] = framing->lengths[axis];
   }
   return frame;
@@ -183,7 +183,7 @@ static bool is_affordable(const lz_framing *framing, const lz_shape *shape) {
   lz_frame frame = frame_around(framing, *shape);
   double count = 1;
   for (int i = 0; i < shape->rank; i++) count *= (double)frame.shape.dims[i];
-  const lz_window_site *site = lz_motion_find(&framing->recording->motion, framing->site);
+  const lz_slice_site *site = lz_motion_find(&framing->recording->motion, framing->site);
   int64_t largest = lz_max64(lz_shape_count(*shape), site ? site->largest_count : 0);
   return (count <= kSmallFrame || count <= (double)largest * kMostFrameRatio) &&
          (framing->writes_view || framing->recording->motion.frame_bytes < kMostFrameBytes);
@@ -211,7 +211,7 @@ static bool can_write(lz_framing *framing, const operand *target, const lz_shape
   framing->target_frame = target->frame;
   framing->target_offset = target->offset;
   lz_tensor whole = widened(tensor, &target->frame, target->offset);
-  // What lies around the window is rewritten too, which could change bytes of another dtype.
+  // What lies around the slice is rewritten too, which could change bytes of another dtype.
   return target->frame.axes == mirror_axes(framing->axes, tensor->rank) && lz_tensor_is_disjoint(&whole) &&
          lz_storage_holds_only(tensor->storage, tensor->dtype);
 }
@@ -235,11 +235,11 @@ static lz_value align(lz_value x, const lz_frame *from, const lz_frame *to) {
   bool is_aligned = true;
   for (int dim = 0; dim < to->shape.rank; dim++) {
     is_aligned &= !lz_axes_has(from->axes, dim) || (from->shape.dims[dim] == to->shape.dims[dim] &&
-                                                    from->window[dim].start == to->window[dim].start);
+                                                    from->slice[dim].start == to->slice[dim].start);
   }
   for (int dim = 0; dim < to->shape.rank && !is_aligned; dim++) {
     if (lz_axes_has(from->axes, dim))
-      x = lz_frame_shift(x, dim, from->window[dim].start, to->window[dim].start, to->shape.dims[dim]);
+      x = lz_frame_shift(x, dim, from->slice[dim].start, to->slice[dim].start, to->shape.dims[dim]);
   }
   return lz_broadcast(x, to->shape);
 }
@@ -265,7 +265,7 @@ static void stand_in(lz_framing *framing, const lz_call *call, const operand *op
 }
 
 bool lz_framing_begin(lz_framing *framing, const lz_call *call, lz_recording *recording) {
-  if (call->arg_count > kMostFramedArgs || !has_window(call)) return false;
+  if (call->arg_count > kMostFramedArgs || !has_slice(call)) return false;
   lz_axes busy;
   int count = count_operands(call, &busy);
   operand operands[kMostFramedArgs];
@@ -303,7 +303,7 @@ void lz_framing_end(lz_framing *framing, const lz_call *call) {
 
 lz_shape lz_framing_result_shape(const lz_framing *framing, lz_value result) {
   lz_frame frame = frame_around(framing, lz_shape_of(result));
-  return lz_frame_window_shape(&frame);
+  return lz_frame_slice_shape(&frame);
 }
 
 void lz_framing_write(const lz_framing *framing, const lz_tensor *target, lz_value result) {

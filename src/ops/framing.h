@@ -1,4 +1,4 @@
-// Runs an operator in the frame of a window that changes size (tensor/frame.h), as in CutMix, so that every
+// Runs an operator in the frame of a slice that changes size (tensor/frame.h), as in CutMix, so that every
 // size shares one program. That is right for an operator that treats each position along the widened
 // dimensions alike and by itself: a pointwise one, or one that indexes other dimensions. Private to driver.c.
 #ifndef LZ_OPS_FRAMING_H_
@@ -19,7 +19,7 @@ typedef struct lz_framing {
   // These count dimensions from the last, as broadcasting does.
   lz_axes axes;
   int64_t lengths[LZ_MAX_RANK];
-  lz_bounds window[LZ_MAX_RANK];
+  lz_bounds slice[LZ_MAX_RANK];
 
   uint64_t site;
   // Set if the call writes in place through a view: the frame of that view.
@@ -35,7 +35,7 @@ void lz_framing_end(lz_framing *framing, const lz_call *call);
 
 // The shape of the call's own result, given the lowering's.
 lz_shape lz_framing_result_shape(const lz_framing *framing, lz_value result);
-// Writes the window's part of the lowering's result, to a new tensor or to the call's first argument.
+// Writes the slice's part of the lowering's result, to a new tensor or to the call's first argument.
 void lz_framing_write(const lz_framing *framing, const lz_tensor *target, lz_value result);
 
 #endif  // LZ_OPS_FRAMING_H_

@@ -77,7 +77,7 @@ static pairs arg_pairs(lz_call *call, int index) {
   int64_t count = n * (n - 1) / 2;
   if (count == 0) {
     lz_value none = lz_zeros(call->graph, LZ_I32, LZ_SHAPE(0));
-    return (pairs){none, none, lz_slice(points, 0, 0, 0)};
+    return (pairs){none, none, lz_slice_along(points, 0, 0, 0)};
   }
   lz_value row_lengths = lz_plus(lz_neg(lz_iota(call->graph, LZ_I32, LZ_SHAPE(n - 1), 0)), (double)(n - 1));
   lz_value ends = lz_scan(LZ_ADD, row_lengths, 0);
@@ -105,7 +105,8 @@ static lz_value pdist_backward(lz_call *call) {
 
 // Component i is component i + steps of `x`, cyclically.
 static lz_value rotated(lz_value x, int dim, int64_t steps) {
-  return lz_concat((lz_value[]){lz_slice(x, dim, steps, 3 - steps), lz_slice(x, dim, 0, steps)}, 2, dim);
+  return lz_concat((lz_value[]){lz_slice_along(x, dim, steps, 3 - steps), lz_slice_along(x, dim, 0, steps)},
+                   2, dim);
 }
 
 static lz_value cross(lz_call *call) {

@@ -1,6 +1,6 @@
 // Reading an image at the points of a grid. Each point is a weighted sum of the elements around it, its
 // *taps*, and a tap's weight is the product of one factor for each spatial dimension.
-#include "graph/planes.h"
+#include "ir/planes.h"
 #include "ops/formula.h"
 #include "ops/indices.h"
 #include "ops/layer.h"
@@ -112,7 +112,7 @@ static sampling sampling_of(lz_call *call, int first) {
   lz_shape shape = {rank + 2, {lz_dim(grid, 0), lz_dim(grid, 1)}};
   factor factors[LZ_MAX_SPATIAL];
   for (int i = 0; i < rank; i++) {
-    factors[i] = factor_of(lz_slice(grid, 2, rank - 1 - i, 1), plane.dims[i], o);
+    factors[i] = factor_of(lz_slice_along(grid, 2, rank - 1 - i, 1), plane.dims[i], o);
     shape.dims[2 + i] = lz_dim(factors[i].coordinate, 2);
   }
   lz_value position = lz_const_int(call->graph, lz_position_dtype(plane), 0);

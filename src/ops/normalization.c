@@ -2,7 +2,7 @@
 // statistics have the input's dtype, or all have float32 beside a 16-bit input.
 #include <inttypes.h>
 
-#include "graph/coarse.h"
+#include "ir/composite.h"
 #include "ops/formula.h"
 #include "ops/layer.h"
 #include "ops/resample.h"

@@ -58,10 +58,10 @@ static void arg_border(lz_call *call, int index, lz_value x, bool reflects, lz_p
 // The `width` elements that go before `x`, or after it.
 static lz_value border(lz_value x, int dim, int64_t width, bool after, bool reflects) {
   int64_t last = lz_dim(x, dim) - 1;
-  if (reflects) return lz_reverse(lz_slice(x, dim, after ? last - width : 1, width), lz_axis(dim));
+  if (reflects) return lz_reverse(lz_slice_along(x, dim, after ? last - width : 1, width), lz_axis(dim));
   lz_shape shape = lz_shape_of(x);
   shape.dims[dim] = width;
-  return lz_broadcast(lz_slice(x, dim, after ? last : 0, 1), shape);
+  return lz_broadcast(lz_slice_along(x, dim, after ? last : 0, 1), shape);
 }
 
 // The gradient of `border`, for an `x` with `length` elements along `dim`.
@@ -83,7 +83,7 @@ static lz_value extend(lz_call *call, bool reflects) {
     parts[count++] = x;
     if (high > 0) parts[count++] = border(x, dim, high, true, reflects);
     x = lz_concat(parts, count, dim);
-    if (low < 0 || high < 0) x = lz_slice(x, dim, lz_max64(-low, 0), size);
+    if (low < 0 || high < 0) x = lz_slice_along(x, dim, lz_max64(-low, 0), size);
   }
   return lz_unbatch_like(call, x, 0);
 }
@@ -103,12 +103,12 @@ static lz_value extend_backward(lz_call *call, bool reflects) {
     int64_t low = padding[dim].low, high = padding[dim].high, length = shape.dims[dim],
             start = lz_max64(low, 0);
     lz_value whole = lz_pad_along(grad, lz_const_like(grad, 0), dim, start - low, lz_max64(-high, 0));
-    grad = lz_slice(whole, dim, start, length);
+    grad = lz_slice_along(whole, dim, start, length);
     if (low > 0)
-      grad = lz_add(grad, border_backward(lz_slice(whole, dim, 0, low), dim, length, false, reflects));
+      grad = lz_add(grad, border_backward(lz_slice_along(whole, dim, 0, low), dim, length, false, reflects));
     if (high > 0) {
-      grad = lz_add(grad,
-                    border_backward(lz_slice(whole, dim, start + length, high), dim, length, true, reflects));
+      grad = lz_add(grad, border_backward(lz_slice_along(whole, dim, start + length, high), dim, length, true,
+                                          reflects));
     }
   }
   return lz_return_input_grad(call, grad);

@@ -1,6 +1,6 @@
 // Pooling with sliding windows. PyTorch turns one spatial dimension into two before it gets here.
-#include "graph/coarse.h"
-#include "graph/planes.h"
+#include "ir/composite.h"
+#include "ir/planes.h"
 #include "ops/formula.h"
 #include "ops/indices.h"
 #include "ops/layer.h"

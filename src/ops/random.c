@@ -15,8 +15,8 @@ static lz_shape parts_shape(lz_call *call, lz_shape shape) {
 
 static lz_value join_parts(lz_call *call, lz_value parts, lz_shape shape) {
   if (!lz_dtype_is(call->dtype, LZ_KIND_COMPLEX)) return parts;
-  lz_value real = lz_slice(parts, shape.rank, 0, 1);
-  return lz_reshape(lz_complex(real, lz_slice(parts, shape.rank, 1, 1)), shape);
+  lz_value real = lz_slice_along(parts, shape.rank, 0, 1);
+  return lz_reshape(lz_complex(real, lz_slice_along(parts, shape.rank, 1, 1)), shape);
 }
 
 // From argument `first` up to the next, in the real type of the call's dtype.

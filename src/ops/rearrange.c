@@ -67,7 +67,7 @@ static lz_value flip(lz_call *call) {
   return lz_arg_at(call, 1)->count == 0 ? x : lz_reverse(x, lz_arg_axes(call, 1, lz_rank(x)));
 }
 
-// A window of two copies, so that a shift that changes from step to step becomes an input.
+// A slice of two copies, so that a shift that changes from step to step becomes an input.
 static lz_value roll_along(lz_call *call, lz_value x, int dim, int64_t shift) {
   int64_t length = lz_dim(x, dim);
   if (length <= 1) return x;
@@ -75,7 +75,7 @@ static lz_value roll_along(lz_call *call, lz_value x, int dim, int64_t shift) {
   lz_bounds bounds[LZ_MAX_RANK];
   for (int i = 0; i < lz_rank(x); i++)
     bounds[i] = (lz_bounds){i == dim ? (length - shift % length) % length : 0, lz_dim(x, i), 1};
-  return lz_place_slides(call, x, shift) ? lz_sliding_window(twice, bounds) : lz_window(twice, bounds, NULL);
+  return lz_place_slides(call, x, shift) ? lz_dynamic_slice(twice, bounds) : lz_slice(twice, bounds, NULL);
 }
 
 static lz_value roll(lz_call *call) {

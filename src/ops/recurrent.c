@@ -7,7 +7,7 @@ enum { kInput, kForget, kCell, kOutput, kGateCount };
 
 static lz_value gate_of(lz_value gates, int gate) {
   int64_t width = lz_dim(gates, -1) / kGateCount;
-  return lz_slice(gates, lz_rank(gates) - 1, gate * width, width);
+  return lz_slice_along(gates, lz_rank(gates) - 1, gate * width, width);
 }
 
 // False unless the state at argument `state` is a matrix, with four times its width at argument `gates`.

@@ -1,6 +1,6 @@
 #include "ops/resample.h"
 
-#include "graph/coarse.h"
+#include "ir/composite.h"
 #include "ops/formula.h"
 #include "ops/indices.h"
 

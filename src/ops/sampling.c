@@ -27,7 +27,7 @@ static lz_value without_replacement(lz_call *call, lz_value weights, int64_t cou
   lz_value waits = lz_draw_exponential(call, lz_dtype_of(weights), lz_shape_of(weights));
   lz_value speeds = lz_div(lz_abs(weights), waits);
   return count == 1 ? lz_arg_reduce(LZ_MAX, speeds, 1) + 1
-                    : lz_slice(ranking(lz_neg(speeds), 1), 1, 0, count);
+                    : lz_slice_along(ranking(lz_neg(speeds), 1), 1, 0, count);
 }
 
 // Each sample descends a binary tree of sums. Unlike a search in rounded cumulative sums, this never ends at

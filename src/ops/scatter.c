@@ -96,7 +96,8 @@ static writes arg_element_writes(lz_call *call) {
   if (lz_count(w.indices) == 0) w.source = lz_const_like(w.x, 0);
   if (lz_rank(w.source) > 0) require_within(call, w.indices, w.source, 0);
   for (int i = 0; i < lz_rank(w.source); i++) {
-    if (lz_dim(w.source, i) > lz_dim(w.indices, i)) w.source = lz_slice(w.source, i, 0, lz_dim(w.indices, i));
+    if (lz_dim(w.source, i) > lz_dim(w.indices, i))
+      w.source = lz_slice_along(w.source, i, 0, lz_dim(w.indices, i));
   }
   w.source = lz_broadcast(w.source, lz_shape_of(w.indices));
   return w;

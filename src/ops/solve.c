@@ -83,7 +83,7 @@ static lz_value has_bad_pivot(lz_value factor) {
 }
 
 static lz_value block(lz_value x, int64_t row, int64_t column, int64_t size) {
-  return lz_slice(lz_slice(x, lz_rank(x) - 2, row, size), lz_rank(x) - 1, column, size);
+  return lz_slice_along(lz_slice_along(x, lz_rank(x) - 2, row, size), lz_rank(x) - 1, column, size);
 }
 
 // Adds a last row and column from the identity.
@@ -184,7 +184,8 @@ static lz_value exchange_rows(lz_value x, lz_value pivots, int64_t first, bool b
   for (int64_t turn = 0; turn < count; turn++) {
     // A row's source is found by undoing the exchanges.
     int64_t k = backwards ? turn : count - 1 - turn;
-    sources = exchanged(sources, first + k, lz_plus(lz_reshape(lz_slice(pivots, dim, k, 1), batch), -1));
+    sources =
+        exchanged(sources, first + k, lz_plus(lz_reshape(lz_slice_along(pivots, dim, k, 1), batch), -1));
   }
   return lz_take_along(x, dim, lz_broadcast(lz_unsqueeze(sources, dim + 1), lz_shape_of(x)));
 }
@@ -200,15 +201,16 @@ static lu_factors factor_lu(lz_value a) {
   lz_shape batch = batch_shape(a);
   lz_value pivots[kLargestLu], info = lz_zeros(lz_graph_of(a), LZ_I32, batch);
   for (int k = 0; k < size; k++) {
-    lz_value candidates = lz_abs(lz_slice(lz_slice(a, across, k, 1), down, k, size - k));
+    lz_value candidates = lz_abs(lz_slice_along(lz_slice_along(a, across, k, 1), down, k, size - k));
     lz_value largest = lz_arg_reduce(LZ_MAX, candidates, down) + 1;  // Its second result, the index.
     pivots[k] = lz_plus(lz_convert(largest, LZ_I32), k + 1);
     a = exchange_rows(a, pivots[k], k, false);
 
     lz_value pivot = block(a, k, k, 1), is_zero = lz_equals(pivot, 0);
     info = lz_replace_where(lz_and(lz_reshape(is_zero, batch), lz_equals(info, 0)), k + 1, info);
-    lz_value ratios = lz_div(lz_slice(a, across, k, 1), lz_replace_where(is_zero, 1, pivot));
-    lz_value rest = lz_sub(a, lz_mul(ratios, lz_slice(a, down, k, 1))), columns = lz_positions(a, across);
+    lz_value ratios = lz_div(lz_slice_along(a, across, k, 1), lz_replace_where(is_zero, 1, pivot));
+    lz_value rest = lz_sub(a, lz_mul(ratios, lz_slice_along(a, down, k, 1))),
+             columns = lz_positions(a, across);
     lz_value below = lz_select(lz_above(columns, k), rest, lz_select(lz_equals(columns, k), ratios, a));
     a = lz_select(lz_above(lz_positions(a, down), k), below, a);
   }

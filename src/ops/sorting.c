@@ -1,7 +1,7 @@
 // Sorting, choosing elements by rank, and searching sorted sequences. NaN is the largest value.
 #include <inttypes.h>
 
-#include "graph/coarse.h"
+#include "ir/composite.h"
 #include "ops/formula.h"
 #include "ops/indices.h"
 #include "ops/reduction.h"
@@ -50,7 +50,7 @@ static lz_value kthvalue(lz_call *call) {
   if (k < 1 || k > reduction.count) {
     return lz_fail(call, "k must be from 1 to %" PRId64 ", not %" PRId64, reduction.count, k);
   }
-  return choose(call, x, dim, lz_slice(sorted_order(x, dim, false), dim, k - 1, 1), reduction.shape);
+  return choose(call, x, dim, lz_slice_along(sorted_order(x, dim, false), dim, k - 1, 1), reduction.shape);
 }
 
 // The index of the lower median. Unless NaNs are skipped, that of the first NaN, if there is one.

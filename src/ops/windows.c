@@ -8,7 +8,7 @@ static lz_value place(lz_value grad, lz_shape shape, int dim, lz_bounds along) {
   for (int i = 0; i < shape.rank; i++) bounds[i] = i == dim ? along : (lz_bounds){0, shape.dims[i], 1};
   lz_value zeros = lz_zeros(lz_graph_of(grad), lz_dtype_of(grad), shape);
   shape.dims[dim] = along.size;
-  return lz_window_update(zeros, lz_broadcast(grad, shape), bounds, NULL);
+  return lz_slice_update(zeros, lz_broadcast(grad, shape), bounds, NULL);
 }
 
 static lz_value select_backward(lz_call *call) {

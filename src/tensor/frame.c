@@ -27,16 +27,16 @@ bool lz_frame_of_view(const lz_tensor *view, int64_t storage_bytes, lz_axes axes
   bool is_empty = lz_span_bytes(lz_tensor_span(view)) == 0;
   *out_frame = (lz_frame){lz_tensor_shape(view), .axes = axes};
   for (int dim = 0; dim < view->rank; dim++) {
-    lz_bounds *window = &out_frame->window[dim];
-    *window = (lz_bounds){0, view->sizes[dim], 1};
+    lz_bounds *slice = &out_frame->slice[dim];
+    *slice = (lz_bounds){0, view->sizes[dim], 1};
     if (!lz_axes_has(axes, dim)) continue;
     int64_t stride = view->strides[dim], cell = cell_around(view, dim, axes, total);
     if (stride == 0 || cell < stride) return false;
     int64_t start = view->offset % cell / stride;
     offset -= start * stride;
-    window->start = is_empty ? 0 : start;
+    slice->start = is_empty ? 0 : start;
     out_frame->shape.dims[dim] = cell / stride;
-    if (lz_bounds_end(*window) > cell / stride) return false;
+    if (lz_bounds_end(*slice) > cell / stride) return false;
   }
   int64_t room = total - frame_extent(view, out_frame);
   // An empty view may point past the end, and any frame serves it.
@@ -44,9 +44,9 @@ bool lz_frame_of_view(const lz_tensor *view, int64_t storage_bytes, lz_axes axes
   return lz_shape_count(out_frame->shape) > 0 && *out_offset >= 0 && *out_offset <= room;
 }
 
-lz_shape lz_frame_window_shape(const lz_frame *frame) {
+lz_shape lz_frame_slice_shape(const lz_frame *frame) {
   lz_shape shape = frame->shape;
-  for (int i = 0; i < shape.rank; i++) shape.dims[i] = frame->window[i].size;
+  for (int i = 0; i < shape.rank; i++) shape.dims[i] = frame->slice[i].size;
   return shape;
 }
 
@@ -56,8 +56,8 @@ lz_value lz_frame_mask(const lz_frame *frame, lz_graph *graph) {
     if (!lz_axes_has(frame->axes, dim)) continue;
     lz_dtype dtype = lz_index_dtype(frame->shape.dims[dim]);
     lz_value position = lz_iota(graph, dtype, frame->shape, dim);
-    lz_value start = lz_runtime_scalar(graph, dtype, lz_scalar_int(frame->window[dim].start));
-    lz_value end = lz_runtime_scalar(graph, dtype, lz_scalar_int(lz_bounds_end(frame->window[dim])));
+    lz_value start = lz_runtime_scalar(graph, dtype, lz_scalar_int(frame->slice[dim].start));
+    lz_value end = lz_runtime_scalar(graph, dtype, lz_scalar_int(lz_bounds_end(frame->slice[dim])));
     lz_value has_started = lz_ge(position, start), inside = lz_and(has_started, lz_lt(position, end));
     mask = mask ? lz_and(mask, inside) : inside;
   }
@@ -85,7 +85,7 @@ void lz_crop_release(lz_crop *crop) {
 }
 
 lz_value lz_crop_apply(const lz_crop *crop, lz_value whole) {
-  lz_window_site *site = lz_motion_find(crop->motion, crop->site);
+  lz_slice_site *site = lz_motion_find(crop->motion, crop->site);
   if (site) site->wasted_count++;
-  return lz_sliding_window(whole, crop->frame.window);
+  return lz_dynamic_slice(whole, crop->frame.slice);
 }

@@ -65,7 +65,7 @@ lz_shape lz_region_order(const lz_region *region) {
 }
 
 lz_shape lz_region_shape(const lz_region *region) {
-  return region->crop ? lz_frame_window_shape(&region->crop->frame) : lz_region_type(region)->shape;
+  return region->crop ? lz_frame_slice_shape(&region->crop->frame) : lz_region_type(region)->shape;
 }
 
 static lz_value filled_value(const lz_region *region, lz_graph *graph) {
@@ -77,7 +77,7 @@ static lz_value filled_value(const lz_region *region, lz_graph *graph) {
 lz_value lz_region_uncropped(const lz_region *region, lz_graph *graph) {
   if (region->kind == LZ_REGION_PENDING) return lz_convert(region->value, region->dtype);
   // Refused here, so that it spoils nothing else in the step.
-  if (region->array->state == LZ_ARRAY_SPOILED)
+  if (region->array->state == LZ_ARRAY_POISONED)
     return lz_graph_fail_with(graph, lz_status_copy(region->array->error));
   return lz_convert(lz_graph_input(graph, region->array), region->dtype);
 }
@@ -105,7 +105,7 @@ bool lz_region_is_as_written(const lz_region *region, const lz_tensor *tensor) {
   int64_t stride = 1;
   for (int i = shape->rank - 1; i >= 0; i--) {
     int dim = region->is_permuted ? region->order[i] : i;
-    int64_t size = region->crop ? region->crop->frame.window[dim].size : shape->dims[dim];
+    int64_t size = region->crop ? region->crop->frame.slice[dim].size : shape->dims[dim];
     if (tensor->sizes[dim] != size || (size > 1 && region->span.end && tensor->strides[dim] != stride))
       return false;
     stride *= size;

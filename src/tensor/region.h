@@ -20,7 +20,7 @@ typedef struct lz_region {
   bool is_permuted;
   uint8_t order[LZ_MAX_RANK];
   bool is_constant;  // FILLED: the number is part of the program, not an input.
-  lz_crop *crop;     // If set, the value or array is a frame, of which the region holds the window.
+  lz_crop *crop;     // If set, the value or array is a frame, of which the region holds the slice.
   union {
     lz_bits bits;
     lz_value value;

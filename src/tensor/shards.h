@@ -2,7 +2,7 @@
 #ifndef LZ_TENSOR_SHARDS_H_
 #define LZ_TENSOR_SHARDS_H_
 
-#include "graph/array.h"
+#include "ir/array.h"
 
 // Sends each device only its tile.
 LZ_MUST_USE lz_status lz_shards_upload(lz_client *client, const lz_type *type, const lz_sharding *sharding,

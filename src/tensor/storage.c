@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "tensor/home.h"
+#include "tensor/preferred_sharding.h"
 #include "tensor/view.h"
 
 // Up to this many patches are joined by updating the base, which XLA can do in place. More are concatenated,
@@ -41,7 +41,7 @@ void lz_storage_destroy(lz_storage *storage) {
   }
   for (int i = 0; i < lz_storage_region_count(storage); i++) discard(storage, lz_storage_region(storage, i));
   free(storage->patches.items);
-  free(storage->home);
+  free(storage->preferred);
   free(storage);
 }
 
@@ -54,7 +54,7 @@ void lz_recording_reset(lz_recording *recording) {
 }
 
 static void replace(lz_storage *storage, lz_region *old, lz_region region) {
-  if (storage->recording->is_partitioned) lz_storage_keep_home(storage);
+  if (storage->recording->is_partitioned) lz_storage_keep_sharding(storage);
   if (region.kind == LZ_REGION_PENDING) {
     lz_region_clear(old);
   } else {
@@ -72,8 +72,10 @@ lz_storage *lz_storage_copy(lz_storage *storage) {
   for (int i = 0; i < storage->patches.count; i++) LZ_PUSH(copy->patches, (lz_region){0});
   for (int i = 0; i < lz_storage_region_count(storage); i++)
     replace(copy, lz_storage_region(copy, i), lz_region_share(lz_storage_region(storage, i)));
-  free(copy->home);
-  copy->home = storage->home ? memcpy(lz_alloc(sizeof(lz_home)), storage->home, sizeof(lz_home)) : NULL;
+  free(copy->preferred);
+  copy->preferred = storage->preferred ? memcpy(lz_alloc(sizeof(lz_preferred_sharding)), storage->preferred,
+                                                sizeof(lz_preferred_sharding))
+                                       : NULL;
   return copy;
 }
 
@@ -145,7 +147,7 @@ static bool patches_slide(lz_storage *storage, int *out_run_count) {
   }
   *out_run_count = 0;
   for (int i = 0; i < storage->patches.count; i = run_end(storage, i)) ++*out_run_count;
-  return lz_window_site_slides(lz_motion_visit(&storage->recording->motion, kind), (int64_t)places);
+  return lz_slice_site_slides(lz_motion_visit(&storage->recording->motion, kind), (int64_t)places);
 }
 
 static lz_value concat_with_patches(lz_storage *storage, lz_value base) {
@@ -157,11 +159,11 @@ static lz_value concat_with_patches(lz_storage *storage, lz_value base) {
   for (int i = 0; i < storage->patches.count; i++) {
     const lz_region *patch = &storage->patches.items[i];
     if (patch->span.start / bytes > done)
-      parts[count++] = lz_slice(flat, 0, done, patch->span.start / bytes - done);
+      parts[count++] = lz_slice_along(flat, 0, done, patch->span.start / bytes - done);
     parts[count++] = lz_flatten(lz_region_contents(patch, lz_graph_of(base), dtype));
     done = patch->span.end / bytes;
   }
-  if (done < lz_count(flat)) parts[count++] = lz_slice(flat, 0, done, lz_count(flat) - done);
+  if (done < lz_count(flat)) parts[count++] = lz_slice_along(flat, 0, done, lz_count(flat) - done);
   lz_value joined = lz_concat(parts, count, 0);
   free(parts);
   return joined;
@@ -254,7 +256,7 @@ void lz_storage_set_bytes(lz_storage *storage, int64_t bytes) {
   if (bytes < base->span.end && base->kind != LZ_REGION_UNWRITTEN) {
     lz_dtype dtype = bytes % lz_dtype_bytes(base->dtype) ? LZ_U8 : base->dtype;
     lz_value contents = lz_flatten(lz_region_contents(base, &storage->recording->graph, dtype));
-    replace_contents(storage, base, lz_slice(contents, 0, 0, bytes / lz_dtype_bytes(dtype)));
+    replace_contents(storage, base, lz_slice_along(contents, 0, 0, bytes / lz_dtype_bytes(dtype)));
   }
   if (storage->recording->graph.error) return;
   if (bytes > base->span.end && base->kind != LZ_REGION_UNWRITTEN) {
@@ -303,12 +305,12 @@ static bool is_region(const lz_storage *storage, lz_span span) {
 }
 
 // The site of an access to part of a storage, if its offset keeps changing.
-static const lz_window_site *sliding_site(const lz_tensor *tensor, lz_span span, uint64_t seed) {
+static const lz_slice_site *sliding_site(const lz_tensor *tensor, lz_span span, uint64_t seed) {
   if (is_region(tensor->storage, span)) return NULL;
   for (int i = 0; i < tensor->rank; i++) seed = lz_hash64_add(seed, (uint64_t)tensor->sizes[i]);
-  lz_window_site *site = lz_motion_visit(&tensor->storage->recording->motion,
-                                         lz_motion_kind(seed, tensor, tensor->storage->base.span.end));
-  return lz_window_site_slides(site, tensor->offset) ? site : NULL;
+  lz_slice_site *site = lz_motion_visit(&tensor->storage->recording->motion,
+                                        lz_motion_kind(seed, tensor, tensor->storage->base.span.end));
+  return lz_slice_site_slides(site, tensor->offset) ? site : NULL;
 }
 
 lz_value lz_tensor_read(const lz_tensor *tensor) {
@@ -324,7 +326,7 @@ lz_value lz_tensor_read(const lz_tensor *tensor) {
 static void write_raw(const lz_tensor *tensor, lz_span span, lz_value value) {
   lz_storage *storage = tensor->storage;
   if (lz_graph_of(value)->error) return;
-  const lz_window_site *site = sliding_site(tensor, span, kWriteSite);
+  const lz_slice_site *site = sliding_site(tensor, span, kWriteSite);
   bool slides = site != NULL, is_contiguous = lz_tensor_is_contiguous(tensor);
   if ((is_contiguous || lz_tensor_is_dense(tensor)) && can_place(storage, span)) {
     if (!slides || site->ordinal >= kMostUpdates) {
@@ -333,7 +335,7 @@ static void write_raw(const lz_tensor *tensor, lz_span span, lz_value value) {
       place(storage, lz_region_of_value(span, value, is_contiguous ? NULL : &order));
       return;
     }
-    // Patches that a moving window left behind would pile up, and be joined in ever new ways.
+    // Patches that a moving slice left behind would pile up, and be joined in ever new ways.
     join_patches(storage);
   }
   lz_region *region = region_for(storage, span);
@@ -370,7 +372,7 @@ lz_storage *lz_tensor_stage(const lz_tensor *tensor) {
   return storage;
 }
 
-bool lz_tensor_is_window(const lz_tensor *tensor) {
+bool lz_tensor_is_slice(const lz_tensor *tensor) {
   int64_t bytes = lz_dtype_bytes(tensor->dtype);
   for (int i = 0; i < tensor->rank; i++) bytes *= tensor->strides[i] ? tensor->sizes[i] : 1;
   if (bytes >= tensor->storage->base.span.end) return false;
@@ -380,8 +382,8 @@ bool lz_tensor_is_window(const lz_tensor *tensor) {
 
 const lz_crop *lz_tensor_crop(const lz_tensor *tensor) {
   const lz_region *base = &tensor->storage->base;
-  bool is_window = base->crop && tensor->storage->patches.count == 0 && lz_region_is_as_written(base, tensor);
-  return is_window ? base->crop : NULL;
+  bool is_slice = base->crop && tensor->storage->patches.count == 0 && lz_region_is_as_written(base, tensor);
+  return is_slice ? base->crop : NULL;
 }
 
 lz_value lz_tensor_read_uncropped(const lz_tensor *tensor) {

@@ -26,12 +26,13 @@ struct lz_storage {
   lz_region base;
   LZ_LIST(lz_region) patches;  // In the order of their spans.
   uint64_t mark;               // Scratch for the operator driver.
-  struct lz_home *home;        // In a partitioned recording: how it is split (tensor/home.h).
+  struct lz_preferred_sharding
+      *preferred;  // In a partitioned recording: how it is split (tensor/preferred_sharding.h).
 };
 
 // Needs no lock.
 lz_storage *lz_storage_new(lz_recording *recording, int64_t bytes);
-// Shares the contents and has the same home.
+// Shares the contents and has the same preferred sharding.
 lz_storage *lz_storage_copy(lz_storage *storage);
 void lz_storage_destroy(lz_storage *storage);
 // A failure is left in the graph, here and below.
@@ -63,12 +64,12 @@ lz_storage *lz_tensor_stage(const lz_tensor *tensor);
 // ---- For computing in frames (tensor/frame.h) ----
 
 // Whether it leaves out some of its storage, and is not a patch with a value of its own.
-bool lz_tensor_is_window(const lz_tensor *tensor);
-// The crop, if the tensor is exactly the window of one.
+bool lz_tensor_is_slice(const lz_tensor *tensor);
+// The crop, if the tensor is exactly the slice of one.
 const lz_crop *lz_tensor_crop(const lz_tensor *tensor);
 // The frame of such a tensor.
 lz_value lz_tensor_read_uncropped(const lz_tensor *tensor);
-// Makes a tensor that is all of its storage the window of `whole`.
+// Makes a tensor that is all of its storage the slice of `whole`.
 void lz_tensor_write_cropped(const lz_tensor *tensor, lz_value whole, const lz_frame *frame, uint64_t site);
 
 // Call once a step has settled every pending region.

@@ -97,7 +97,7 @@ bool lz_snapshot_is_computed(const lz_snapshot *snapshot) {
 }
 
 static lz_status fetch_array(const lz_array *array, host_bytes *out_bytes) {
-  if (array->state == LZ_ARRAY_SPOILED) return lz_status_copy(array->error);
+  if (array->state == LZ_ARRAY_POISONED) return lz_status_copy(array->error);
   out_bytes->data = array->sharding ? NULL : lz_buffer_host_data(array->client, array->shards[0]);
   if (out_bytes->data) return NULL;
   LZ_TRY(allocate(lz_type_bytes(&array->type), &out_bytes->owned));
@@ -129,7 +129,7 @@ static lz_status fetch_region(const lz_region *region, host_bytes *out_bytes) {
   lz_contiguous_strides(&type->shape, row_major);
   lz_dense_strides(&shape, &order, in_storage);
   for (int i = 0; region->crop && i < shape.rank; i++)
-    out_bytes->data += region->crop->frame.window[i].start * row_major[i] * lz_dtype_bytes(region->dtype);
+    out_bytes->data += region->crop->frame.slice[i].start * row_major[i] * lz_dtype_bytes(region->dtype);
   return rearrange_bytes(out_bytes, &shape, region->dtype, row_major, in_storage);
 }
 

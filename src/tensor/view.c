@@ -10,7 +10,7 @@ typedef struct walk {
   bool slides;
 } walk;
 
-// A walk as a window: of elements `start` to `start + count` - 1 of the base, taken in `shape`.
+// A walk as a slice: of elements `start` to `start + count` - 1 of the base, taken in `shape`.
 typedef struct placement {
   int64_t start, count;
   lz_shape shape;
@@ -101,18 +101,17 @@ static bool is_whole(const walk *path, lz_value base) {
          (merged.sizes.rank == 0 || merged.strides[0] == 1);
 }
 
-static lz_value read_window(const walk *path, lz_value x, const lz_bounds *bounds) {
-  return path->slides ? lz_sliding_window(x, bounds) : lz_window(x, bounds, NULL);
+static lz_value read_slice(const walk *path, lz_value x, const lz_bounds *bounds) {
+  return path->slides ? lz_dynamic_slice(x, bounds) : lz_slice(x, bounds, NULL);
 }
 
-static lz_value write_window(const walk *path, lz_value x, lz_value update, const lz_bounds *bounds) {
-  return path->slides ? lz_sliding_window_update(x, update, bounds)
-                      : lz_window_update(x, update, bounds, NULL);
+static lz_value write_slice(const walk *path, lz_value x, lz_value update, const lz_bounds *bounds) {
+  return path->slides ? lz_dynamic_slice_update(x, update, bounds) : lz_slice_update(x, update, bounds, NULL);
 }
 
 static lz_value placed_run(const walk *path, lz_value base, const placement *place) {
   if (place->count < lz_count(base))
-    base = read_window(path, lz_flatten(base), &(lz_bounds){place->start, place->count, 1});
+    base = read_slice(path, lz_flatten(base), &(lz_bounds){place->start, place->count, 1});
   return lz_reshape(base, place->shape);
 }
 
@@ -130,7 +129,7 @@ static lz_value positions(lz_graph *graph, const walk *path) {
 static lz_value read_walk(lz_value base, const walk *path) {
   if (is_whole(path, base)) return base;
   placement place;
-  if (place_walk(path, base, &place)) return read_window(path, placed_run(path, base, &place), place.bounds);
+  if (place_walk(path, base, &place)) return read_slice(path, placed_run(path, base, &place), place.bounds);
   return lz_gather(lz_flatten(base), positions(lz_graph_of(base), path), lz_axis(0));
 }
 
@@ -144,10 +143,10 @@ static lz_value write_walk(lz_value base, const walk *path, lz_value value) {
   lz_shape shape = place.shape;
   for (int i = 0; i < shape.rank; i++) shape.dims[i] = place.bounds[i].size;
   value = lz_reshape(value, shape);
-  lz_value run = write_window(path, placed_run(path, base, &place), value, place.bounds);
+  lz_value run = write_slice(path, placed_run(path, base, &place), value, place.bounds);
   if (place.count == lz_count(base)) return run;
   run = lz_flatten(run);
-  return write_window(path, lz_flatten(base), run, &(lz_bounds){place.start, place.count, 1});
+  return write_slice(path, lz_flatten(base), run, &(lz_bounds){place.start, place.count, 1});
 }
 
 lz_value lz_view_read(lz_value base, const lz_tensor *view, bool slides) {
@@ -162,7 +161,7 @@ lz_value lz_view_read(lz_value base, const lz_tensor *view, bool slides) {
 lz_value lz_view_write(lz_value base, const lz_tensor *view, lz_value value, bool slides) {
   // Where the view repeats an element, the last value written is the one that stays.
   for (int i = 0; i < view->rank; i++) {
-    if (view->strides[i] == 0) value = lz_slice(value, i, view->sizes[i] - 1, 1);
+    if (view->strides[i] == 0) value = lz_slice_along(value, i, view->sizes[i] - 1, 1);
   }
   lz_shape order = lz_tensor_order(view);
   walk path = walk_of(view, &order, slides);

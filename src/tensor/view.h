@@ -6,9 +6,9 @@
 #ifndef LZ_TENSOR_VIEW_H_
 #define LZ_TENSOR_VIEW_H_
 
-#include "graph/build.h"
+#include "ir/build.h"
 
-// A window, a reshape, a transpose and a broadcast, each only if needed; or else a gather.
+// A slice, a reshape, a transpose and a broadcast, each only if needed; or else a gather.
 lz_value lz_view_read(lz_value base, const lz_tensor *view, bool slides);
 
 // The base, in its own shape, after `value` was written through the view.

@@ -25,7 +25,7 @@ target_link_libraries(planted_race PRIVATE test_support)
 
 if(LAZULI_SANITIZE MATCHES thread)
   target_sources(test_support INTERFACE $<TARGET_OBJECTS:plugin_order>)
-  foreach(function lz_executable_launch lz_executable_launch_team lz_events_consume lz_buffer_release
+  foreach(function lz_executable_launch lz_executable_launch_all lz_events_consume lz_buffer_release
                    lz_redirect_import lz_kernel_call_run)
     target_link_options(test_support INTERFACE LINKER:--wrap=${function})
   endforeach()

@@ -110,16 +110,16 @@ static void test_threads_share_a_model_and_lose_no_update(void) {
 
 static lz_status export_chain(int length) {
   lz_output x = {NULL, LZ_F32, 1, 8, {2}, {1}};
-  CHECK_OK(lz_draft_begin_export(0));
+  CHECK_OK(lz_capture_begin_export(0));
   CHECK_OK(lz_storage_create(0, x.bytes, &x.storage));
   lz_tensor input = lz_output_tensor(&x);
-  CHECK_OK(lz_draft_declare_inputs(&input, 1));
+  CHECK_OK(lz_capture_declare_inputs(&input, 1));
   for (int i = 0; i < length; i++) call_in_place("mul", tensor_arg(&x), tensor_arg(&x));
   lz_export_program program;
-  lz_status status = lz_draft_export(&input, 1, NULL, 0, &program);
+  lz_status status = lz_capture_export(&input, 1, NULL, 0, &program);
   CHECK(status ? !program.text : program.is_updated[0]);
   lz_export_program_release(&program);
-  lz_draft_end();
+  lz_capture_end();
   lz_storage_release(x.storage);
   return status;
 }

@@ -1,7 +1,7 @@
 // Builders, shape rules, the verifier and the planning of steps. Nothing here needs a plugin.
 #include "check.h"
-#include "graph/coarse.h"
-#include "step/plan.h"
+#include "ir/composite.h"
+#include "runtime/plan.h"
 
 static lz_graph graph;
 static lz_plan plan;
@@ -23,7 +23,7 @@ static void test_chains_of_views_fold(void) {
   CHECK(lz_move_dim(lz_move_dim(x, 0, 2), 2, 0) == x);
   CHECK(lz_is_constant(lz_flatten(lz_swap_dims(lz_zeros(&graph, LZ_F32, LZ_SHAPE(2, 3)), 0, 1)), 0));
   // A window stays a node, so that steps which differ only in its bounds look alike.
-  CHECK(lz_window(x, (lz_bounds[]){{0, 2, 1}, {0, 3, 1}, {0, 4, 1}}, NULL)->node->prim == LZ_WINDOW);
+  CHECK(lz_slice(x, (lz_bounds[]){{0, 2, 1}, {0, 3, 1}, {0, 4, 1}}, NULL)->node->prim == LZ_SLICE);
   CHECK_OK(lz_graph_take_error(&graph));
 }
 
@@ -40,7 +40,7 @@ static void test_rules_refuse_what_xla_would_not_take(void) {
   check_refused(lz_matmul(x, x), "matmul");
   check_refused(lz_reshape(x, LZ_SHAPE(7)), "reshape");
   check_refused(lz_transpose(x, LZ_SHAPE(1, 1)), "does not permute");
-  check_refused(lz_slice(x, 1, 2, 2), "window");
+  check_refused(lz_slice_along(x, 1, 2, 2), "window");
   check_refused(lz_sum(x, lz_axis(2)), "reduce");
   check_refused(lz_gather(x, lz_zeros(&graph, LZ_I64, LZ_SHAPE(4, 2)), lz_axis(0)), "gather");
   check_refused(lz_conv(image, input(LZ_SHAPE(2, 3, 1, 1)), &(lz_conv_attrs){1, {1, 1}, {0}, {1, 1}}),
@@ -81,7 +81,7 @@ static void check_hashes(step other, bool same_hash, bool same_skeleton) {
     lz_value x = input(LZ_SHAPE(next.length));
     if (factor) lz_tanh(lz_add(factor, x));
     if (!factor) factor = lz_runtime_scalar(&graph, LZ_F32, lz_scalar_real(next.factor));
-    plan_for(lz_binary(next.prim, lz_slice(x, 0, next.start, 4), factor));
+    plan_for(lz_binary(next.prim, lz_slice_along(x, 0, next.start, 4), factor));
     hashes[i] = plan.hash;
     skeletons[i] = lz_plan_skeleton_hash(&plan);
   }
@@ -116,10 +116,10 @@ static void test_the_verifier(void) {
   lz_graph_reset(&graph);
   lz_value x = input(LZ_SHAPE(2, 3, 4, 4)), channels = input(LZ_SHAPE(3));
   plan_for(lz_batch_norm(x, channels, channels, lz_const_like(x, 1e-5)));
-  lz_program *coarse = NULL, *plain = NULL;
-  CHECK_OK(lz_plan_to_program(&plan, &coarse));
-  CHECK_FAILS(lz_program_verify(coarse), LZ_INTERNAL, "not expanded");
-  CHECK_OK(lz_program_rewrite(coarse, lz_expand, NULL, &plain));
+  lz_program *composite = NULL, *plain = NULL;
+  CHECK_OK(lz_plan_to_program(&plan, &composite));
+  CHECK_FAILS(lz_program_verify(composite), LZ_INTERNAL, "not expanded");
+  CHECK_OK(lz_program_rewrite(composite, lz_expand, NULL, &plain));
   CHECK_OK(lz_program_verify(plain));
 
   plain->outputs.items[0].donor = 1;
@@ -129,7 +129,7 @@ static void test_the_verifier(void) {
   lz_value output = plain->outputs.items[0].value;
   output->node->operands = (lz_value[]){output, output, output};
   CHECK_FAILS(lz_program_verify(plain), LZ_INTERNAL, "does not come before");
-  lz_program_release(coarse);
+  lz_program_release(composite);
   lz_program_release(plain);
 }
 

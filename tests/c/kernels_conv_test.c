@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/compute/conv.h"
+#include "backends/cpu/kernels/conv.h"
 #include "kernels_support.h"
 
 typedef struct {
@@ -41,7 +41,7 @@ static void clear_some(float *images, int64_t count, int64_t channels, int64_t b
   for (int64_t i = first; i < count; i += step) images[i] = 0;
 }
 
-static problem solve(lz_convolution conv, bool spoiled) {
+static problem solve(lz_convolution conv, bool poisoned) {
   const lz_sweep *w = &conv.sweep;
   problem p = {conv, w->batch * lz_sweep_in_pixels(w) * conv.in_channels,
                w->batch * lz_sweep_out_pixels(w) * conv.out_channels,
@@ -49,7 +49,7 @@ static problem solve(lz_convolution conv, bool spoiled) {
   p.x = random_floats(p.x_count);
   p.dy = random_floats(p.y_count);
   p.filters = random_floats(p.filter_count);
-  if (spoiled) {
+  if (poisoned) {
     spoil(p.x, p.x_count);
     spoil(p.dy, p.y_count);
   } else if (one_in(2)) {

@@ -24,7 +24,7 @@ static void test_each_task_runs_once_with_its_own_scratch(const lz_cpu *cpu) {
   const int64_t tasks = random_int(1, one_in(2) ? 5 : 60);
   tally t = {one_in(4) ? 0 : random_int(1, one_in(4) ? 90000 : 300), test_alloc(tasks, sizeof(atomic_int))};
   for (int64_t task = 0; task < tasks; task++) t.runs[task] = 0;
-  CHECK(lz_cpu_run(cpu, &(lz_job){tasks, 1e9, t.floats, count_task, &t}));
+  CHECK(lz_cpu_run(cpu, &(lz_tasks){tasks, 1e9, t.floats, count_task, &t}));
   CHECK(!t.is_disturbed);
   for (int64_t task = 0; task < tasks; task++) CHECK(t.runs[task] == 1);
 }

@@ -1,8 +1,8 @@
 // Column sums, batch and layer normalization, and max pooling against float64.
 #include <math.h>
 
-#include "kernels/compute/pool.h"
-#include "kernels/compute/rows.h"
+#include "backends/cpu/kernels/pool.h"
+#include "backends/cpu/kernels/rows.h"
 #include "kernels_support.h"
 
 static lz_columns random_shape(void) {

@@ -3,8 +3,8 @@
 #ifndef LZ_TESTS_KERNELS_SUPPORT_H_
 #define LZ_TESTS_KERNELS_SUPPORT_H_
 
+#include "backends/cpu/kernels/sweep.h"
 #include "check.h"
-#include "kernels/compute/sweep.h"
 
 // Runs `test` for seeds [0, count) on every width that this machine can run or imitate, with 1 to 4 threads.
 // Arrays made by the functions below are freed after each run.

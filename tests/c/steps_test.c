@@ -134,28 +134,28 @@ static void test_a_failed_compile_loses_nothing(void) {
 
 static void test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs(void) {
   CHECK_OK(lz_client_register_handler(first_device()->client, "fail_after_gate", (void *)fail_after_gate));
-  lz_output bystander = upload_vector((float[]){1, 2}, 2), spoiled = from_kernel("fail_after_gate");
+  lz_output bystander = upload_vector((float[]){1, 2}, 2), poisoned = from_kernel("fail_after_gate");
   CHECK_OK(lz_device_end_step(0));
   CHECK(read_element(&bystander, 1) == 2);
-  lz_output derived = call_binary("mul", tensor_arg(&spoiled), number_arg(2));
+  lz_output derived = call_binary("mul", tensor_arg(&poisoned), number_arg(2));
   CHECK_OK(lz_device_end_step(0));
 
   interrupts = true;
   CHECK_FAILS(lz_device_wait(0), LZ_INTERRUPTED, "interrupted");
-  CHECK_FAILS(try_read(&spoiled), LZ_INTERRUPTED, "interrupted");
+  CHECK_FAILS(try_read(&poisoned), LZ_INTERRUPTED, "interrupted");
   interrupts = false;
   gate_is_open = true;
   CHECK_FAILS(lz_device_wait(0), LZ_INTERNAL, "planned");
-  CHECK_FAILS(try_read(&spoiled), LZ_INTERNAL, "planned");
+  CHECK_FAILS(try_read(&poisoned), LZ_INTERNAL, "planned");
   CHECK_FAILS(try_read(&derived), LZ_INTERNAL, "earlier step that failed");
 
   lz_outputs outputs = {0};
-  lz_request request = {(lz_arg[]){tensor_arg(&bystander), tensor_arg(&spoiled)}, 2, LZ_FORM_IN_PLACE};
+  lz_request request = {(lz_arg[]){tensor_arg(&bystander), tensor_arg(&poisoned)}, 2, LZ_FORM_IN_PLACE};
   CHECK_FAILS(lz_op_call(lz_op_find("add", "Tensor"), &request, &outputs), LZ_INTERNAL, "planned");
   call_in_place("mul", tensor_arg(&bystander), number_arg(4));
   CHECK(read_element(&bystander, 1) == 8);
   lz_storage_release(bystander.storage);
-  lz_storage_release(spoiled.storage);
+  lz_storage_release(poisoned.storage);
   lz_storage_release(derived.storage);
 }
 

@@ -1,5 +1,5 @@
 // The key-value callbacks, called as a plugin calls them.
-#include "pjrt/store.h"
+#include "backends/xla/pjrt/store.h"
 
 #include <pthread.h>
 #include <string.h>

@@ -53,7 +53,7 @@ static PJRT_Error *upload_like(PJRT_Buffer *like, const void *data, PJRT_Device 
   return cpu->PJRT_Event_Destroy(&ARGS(PJRT_Event_Destroy, .event = upload.done_with_host_buffer));
 }
 
-static PJRT_Error *gather_inputs(PJRT_Buffer *mine, int own, PJRT_Device *const *team, size_t count,
+static PJRT_Error *gather_inputs(PJRT_Buffer *mine, int own, PJRT_Device *const *assignment, size_t count,
                                  PJRT_Buffer **out_inputs) {
   PJRT_Buffer_ToHostBuffer_Args download = ARGS(PJRT_Buffer_ToHostBuffer, .src = mine);
   TRY(cpu->PJRT_Buffer_ToHostBuffer(&download));
@@ -61,10 +61,10 @@ static PJRT_Error *gather_inputs(PJRT_Buffer *mine, int own, PJRT_Device *const 
   PJRT_Error *error = cpu->PJRT_Buffer_ToHostBuffer(&download);
   if (!error) error = cpu->PJRT_Event_Await(&ARGS(PJRT_Event_Await, .event = download.event));
   for (size_t i = 0; !error && i < count; i++)
-    error = send_to(own, id_of(team[i]), download.dst, download.dst_size);
+    error = send_to(own, id_of(assignment[i]), download.dst, download.dst_size);
   for (size_t i = 0; !error && i < count; i++) {
-    error = receive_from(id_of(team[i]), own, download.dst_size, download.dst);
-    if (!error) error = upload_like(mine, download.dst, team[i], &out_inputs[i]);
+    error = receive_from(id_of(assignment[i]), own, download.dst_size, download.dst);
+    if (!error) error = upload_like(mine, download.dst, assignment[i], &out_inputs[i]);
   }
   free(download.dst);
   return error;
@@ -80,17 +80,17 @@ static void note_joining(int own) {
 
 PJRT_Error *run_with_other_processes(PJRT_LoadedExecutable_Execute_Args *args, PJRT_Device *own) {
   note_joining(id_of(own));
-  PJRT_LoadedExecutable_AddressableDevices_Args team =
+  PJRT_LoadedExecutable_AddressableDevices_Args assignment =
       ARGS(PJRT_LoadedExecutable_AddressableDevices, .executable = args->executable);
-  TRY(cpu->PJRT_LoadedExecutable_AddressableDevices(&team));
-  size_t count = team.num_addressable_devices, position = 0;
-  while (position < count && team.addressable_devices[position] != own) position++;
+  TRY(cpu->PJRT_LoadedExecutable_AddressableDevices(&assignment));
+  size_t count = assignment.num_addressable_devices, position = 0;
+  while (position < count && assignment.addressable_devices[position] != own) position++;
   if (position == count) return refuse("the program is not for device %d", id_of(own));
 
   PJRT_Buffer *inputs[kMostDevices], *outputs[kMostDevices], **output_rows[kMostDevices];
   PJRT_Buffer *const *input_rows[kMostDevices];
   PJRT_Event *done[kMostDevices];
-  TRY(gather_inputs(args->argument_lists[0][0], id_of(own), team.addressable_devices, count, inputs));
+  TRY(gather_inputs(args->argument_lists[0][0], id_of(own), assignment.addressable_devices, count, inputs));
   for (size_t i = 0; i < count; i++) {
     input_rows[i] = &inputs[i];
     output_rows[i] = &outputs[i];

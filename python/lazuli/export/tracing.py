@@ -1,4 +1,4 @@
-"""Records an ExportedProgram in a draft, whose tensors have no values to bake into the program."""
+"""Records an ExportedProgram in a capture, whose tensors have no values to bake into the program."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -212,7 +212,11 @@ def trace(exported: ExportedProgram) -> Trace:
     sources, known, arguments = _find_sources(exported)
     device = torch.device("xla", runtime.current_device())
     counters = metrics.counters()
-    with _replay.draft(device.index, for_export=True), torch.no_grad(), torch.autocast("xla", enabled=False):
+    with (
+        _replay.capture(device.index, for_export=True),
+        torch.no_grad(),
+        torch.autocast("xla", enabled=False),
+    ):
         stand_ins = [_stand_in(source.example, device) for source in sources]
         _native.call("declare_inputs", stand_ins)
         for source, stand_in in zip(sources, stand_ins, strict=True):
@@ -224,7 +228,7 @@ def trace(exported: ExportedProgram) -> Trace:
         _check_no_fallback(counters)
         results = _write_back(exported, values, known)
         tensors = [result for result in results if isinstance(result, Tensor)]
-        text, draws, is_updated, messages, is_index = _native.call("export_draft", stand_ins, tensors)
+        text, draws, is_updated, messages, is_index = _native.call("export_capture", stand_ins, tensors)
     for source, stand_in, flag in zip(sources, stand_ins, is_updated, strict=True):
         source.port.is_updated = flag
         if any(

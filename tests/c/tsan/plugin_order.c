@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/calls.h"
-#include "pjrt/client.h"
-#include "pjrt/imports.h"
+#include "backends/cpu/kernels/calls.h"
+#include "backends/xla/pjrt/client.h"
+#include "backends/xla/pjrt/imports.h"
 
 // The linker and the sanitizer choose the names.
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -25,7 +25,7 @@ __attribute__((visibility("default"))) const char *__tsan_default_options(void) 
 
 #define WRAP(name) __typeof__(name) __real_##name, __wrap_##name
 WRAP(lz_executable_launch);
-WRAP(lz_executable_launch_team);
+WRAP(lz_executable_launch_all);
 WRAP(lz_kernel_call_run);
 WRAP(lz_events_consume);
 WRAP(lz_buffer_release);
@@ -41,12 +41,12 @@ lz_status __wrap_lz_executable_launch(lz_client *client, lz_executable *executab
   return __real_lz_executable_launch(client, executable, device, inputs, input_count, out_outputs, out_done);
 }
 
-lz_status __wrap_lz_executable_launch_team(lz_client *client, lz_executable *executable, int count,
-                                           lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
-                                           int output_count, lz_event **out_done) {
+lz_status __wrap_lz_executable_launch_all(lz_client *client, lz_executable *executable, int count,
+                                          lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
+                                          int output_count, lz_event **out_done) {
   __tsan_release(&runs);
-  return __real_lz_executable_launch_team(client, executable, count, inputs, input_count, out_outputs,
-                                          output_count, out_done);
+  return __real_lz_executable_launch_all(client, executable, count, inputs, input_count, out_outputs,
+                                         output_count, out_done);
 }
 
 lz_status __wrap_lz_events_consume(lz_client *client, lz_event *const *events, int count) {

@@ -1,0 +1,94 @@
+// Groups elementwise nodes into fusions, in place of XLA's fusion. That gives a fusion one result, so it
+// computes shared values again for each: a recurrence of n steps costs n², and a cosine is taken once for
+// each of its broadcast copies. Here a fusion has any number of results, and each node is computed once.
+//
+// A group is open until something outside reads one of its values. A node joins, and merges, the open groups
+// of its operands. Nothing depends on an open group, so that makes no cycle.
+#include "backends/cpu/passes/fusion.h"
+
+#include <stdlib.h>
+
+// By the id of a node's result. All but `leader` and `next` count only in a group's leader, its last node.
+typedef struct {
+  const lz_node *node;  // NULL outside any group.
+  int leader;           // On the way to it.
+  int first, next;      // The list of members, in order; -1 ends it.
+  int node_count, read_count;
+  bool is_closed;
+  bool is_stored;  // Of any value: a reader that cannot follow strides needs it in memory.
+} member;
+
+// NULL outside any group.
+static member *group_of(member *members, lz_value x) {
+  if (!members[x->id].node) return NULL;
+  int id = x->id;
+  while (members[id].leader != id) id = members[id].leader = members[members[id].leader].leader;
+  return &members[id];
+}
+
+static bool can_merge(const member *group, const member *into) {
+  return group && !group->is_closed && lz_count(group->node->results) == lz_count(into->node->results) &&
+         into->node_count + group->node_count <= LZ_FUSION_MAX_OUTPUTS &&
+         into->read_count + group->read_count <= LZ_FUSION_MAX_INPUTS;
+}
+
+static void mark_stored(member *members, const lz_program *program) {
+  for (int i = 0; i < program->outputs.count; i++)
+    members[program->outputs.items[i].value->id].is_stored = true;
+  for (int i = program->graph.nodes.count - 1; i >= 0; i--) {
+    const lz_node *node = program->graph.nodes.items[i];
+    const bool stores = node->prim == LZ_KERNEL || node->prim == LZ_CONCAT ||
+                        (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
+    for (int j = 0; stores && j < node->operand_count; j++) members[node->operands[j]->id].is_stored = true;
+  }
+}
+
+static void add_node(member *members, const lz_node *node) {
+  const int id = node->results->id;
+  member *self = &members[id];
+  const bool is_copy = self->is_stored && lz_fusion_copies(node);
+  if (is_copy || lz_fusion_computes(node) || node->prim == LZ_RESHAPE)
+    *self = (member){node, id, -1, -1, 1, node->operand_count};
+  for (int i = 0; i < node->operand_count; i++) {
+    member *group = group_of(members, node->operands[i]);
+    if (self->node && !is_copy && group != self && can_merge(group, self)) {
+      group->leader = id;
+      self->node_count += group->node_count;
+      self->read_count += group->read_count;
+    }
+    if (self->node && group_of(members, node->operands[i]) == self) {
+      self->read_count--;
+    } else if (group) {
+      group->is_closed = true;
+    }
+  }
+  if (node->prim == LZ_RESHAPE && self->node_count == 1) self->node = NULL;
+}
+
+static bool place_at_last_member(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                                 lz_value *out_results) {
+  const member *members = rewriter->context, *self = &members[node->results->id];
+  if (!self->node || self->leader != node->results->id) return false;
+  *out_results = lz_graph_add_like(rewriter->graph, node, operands);
+  lz_fusion_nodes nodes = {0};
+  for (int id = self->first; id >= 0; id = members[id].next) nodes.nodes[nodes.count++] = members[id].node;
+  if (!rewriter->graph->error) lz_place_fusion(rewriter, &nodes);
+  return true;
+}
+
+lz_status lz_place_fusions(const lz_program *source, lz_program **out_program) {
+  const lz_graph *graph = &source->graph;
+  member *members = lz_alloc((size_t)graph->value_count * sizeof(member));
+  mark_stored(members, source);
+  for (int i = 0; i < graph->nodes.count; i++) add_node(members, graph->nodes.items[i]);
+  for (int i = graph->nodes.count - 1; i >= 0; i--) {
+    lz_value x = graph->nodes.items[i]->results;
+    member *group = group_of(members, x);
+    if (!group) continue;
+    members[x->id].next = group->first;
+    group->first = x->id;
+  }
+  lz_status status = lz_program_rewrite(source, place_at_last_member, members, out_program);
+  free(members);
+  return status;
+}

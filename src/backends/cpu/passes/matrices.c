@@ -1,0 +1,201 @@
+// Places the kernels that work on rows and matrices: GEMMs, attention, layer normalization and sorting.
+#include "backends/cpu/passes/passes.h"
+#include "backends/cpu/passes/strided.h"
+
+// Multiplications below which XLA's inline fusions beat a call.
+enum { SMALL_GEMM = 8192, SMALL_GEMM_IN_BATCH = 512 };
+
+static lz_value floats(lz_value x) { return lz_convert(x, LZ_F32); }
+
+static void set_results(const lz_node *node, lz_value first, lz_value *out_results) {
+  for (int i = 0; i < node->result_count; i++)
+    out_results[i] = lz_convert(first + i, lz_dtype_of(node->results + i));
+}
+
+static lz_matrix_layout matrix_layout(lz_value x, const lz_strided *view) {
+  const int row_dim = lz_rank(x) - 2;
+  lz_matrix_layout layout = {lz_nest_of(1, 0), lz_nest_of(lz_dim(x, -2), view->strides[row_dim]),
+                             lz_nest_of(lz_dim(x, -1), view->strides[row_dim + 1])};
+  for (int dim = 0; dim < row_dim; dim++) {
+    layout.batch.size[dim] = lz_dim(x, dim);
+    layout.batch.stride[dim] = view->strides[dim];
+  }
+  return layout;
+}
+
+// Makes the view count pairs along `summed`. False if the other dimensions would part them.
+static bool view_pairs(lz_value x, int summed, lz_strided *view) {
+  const int64_t distance = view->strides[summed], both = 2 * distance;
+  if (distance == 0 || lz_dim(x, summed) % 2 || lz_count(view->base) % both) return false;
+  int64_t last_in_row = view->offset % both;
+  view->offset = view->offset / both * distance + last_in_row;
+  for (int dim = 0; dim < lz_rank(x); dim++) {
+    if (dim == summed) continue;
+    if (view->strides[dim] % both == 0) {
+      view->strides[dim] /= 2;
+    } else {
+      last_in_row += (lz_dim(x, dim) - 1) * view->strides[dim];
+    }
+  }
+  return last_in_row < distance;
+}
+
+static bool take_pairs(lz_value a, lz_value b, lz_strided *a_view, lz_strided *b_view) {
+  const int rank = lz_rank(a);
+  lz_strided a_pairs = *a_view, b_pairs = *b_view;
+  if (lz_dtype_of(a) != LZ_BF16 || !lz_simd_for_pairs() || !view_pairs(a, rank - 1, &a_pairs) ||
+      !view_pairs(b, rank - 2, &b_pairs)) {
+    return false;
+  }
+  a_pairs.base = lz_place_pairs(a_pairs.base, a_pairs.strides[rank - 1]);
+  b_pairs.base = lz_place_pairs(b_pairs.base, b_pairs.strides[rank - 2]);
+  *a_view = a_pairs;
+  *b_view = b_pairs;
+  return true;
+}
+
+static bool place_gemm(const lz_node *node, lz_value a, lz_value b, lz_value *out_results) {
+  lz_value c = node->results;
+  const int64_t rows = lz_dim(c, -2), cols = lz_dim(c, -1);
+  const double each = (double)(rows * cols) * (double)lz_dim(a, -1);
+  const int64_t part_depth = node->attr_count ? node->attrs[0] : 0;
+  const bool is_small = each < (lz_count(c) > rows * cols ? SMALL_GEMM_IN_BATCH : SMALL_GEMM);
+  if (lz_rank(c) > 2 + LZ_NEST_RANK || (is_small && !part_depth)) return false;
+  lz_strided a_view = lz_strided_trace(a), b_view = lz_strided_trace(b), c_view = lz_strided_whole(c);
+  const bool takes_pairs = take_pairs(a, b, &a_view, &b_view);
+  lz_gemm_params params = {{cols},
+                           a_view.offset,
+                           b_view.offset,
+                           matrix_layout(a, &a_view),
+                           matrix_layout(b, &b_view),
+                           matrix_layout(c, &c_view),
+                           takes_pairs,
+                           part_depth};
+  if (takes_pairs) {
+    params.a.cols.size[LZ_NEST_RANK - 1] = params.b.rows.size[LZ_NEST_RANK - 1] = lz_dim(a, -1) / 2;
+  } else {
+    a_view.base = floats(a_view.base);
+    b_view.base = floats(b_view.base);
+  }
+  const lz_node_spec spec = {LZ_OPERANDS(a_view.base, b_view.base), LZ_RESULTS(LZ_FLOATS(lz_shape_of(c)))};
+  set_results(node, lz_place_call(LZ_CALL_GEMM, &params, &spec), out_results);
+  return true;
+}
+
+static bool place_layer_norm(lz_kernel_call call, const lz_node *node, const lz_value *operands,
+                             lz_value *out_results) {
+  lz_value inputs[LZ_CALL_MAX_OPERANDS];
+  lz_type types[LZ_CALL_MAX_RESULTS];
+  for (int i = 0; i < node->operand_count; i++) inputs[i] = floats(operands[i]);
+  for (int i = 0; i < node->result_count; i++) types[i] = LZ_FLOATS(lz_shape_of(node->results + i));
+  const lz_columns shape = {lz_dim(operands[0], 0), lz_dim(operands[0], 1)};
+  const lz_node_spec spec = {.operands = inputs,
+                             .operand_count = node->operand_count,
+                             .types = types,
+                             .type_count = node->result_count};
+  set_results(node, lz_place_call(call, &shape, &spec), out_results);
+  return true;
+}
+
+// The array in which the rows of [batch, heads, rows, width] lie, each of them contiguous.
+static lz_value read_heads(lz_value x, lz_head_layout *out_layout) {
+  lz_strided view = lz_strided_trace(x);
+  if (view.strides[3] != 1 && lz_dim(x, 3) > 1) view = lz_strided_whole(x);
+  *out_layout = (lz_head_layout){view.offset, view.strides[0], view.strides[1], view.strides[2]};
+  return floats(view.base);
+}
+
+// Models split their heads from [batch, rows, heads * width], and join them the same way. A result is written
+// in that order if the queries came in it, so that joining costs nothing.
+static bool heads_interleave(const lz_heads *heads) { return heads->q.head < heads->q.row; }
+
+static lz_type write_heads(const lz_heads *heads, lz_value like, lz_head_layout *out_layout) {
+  const int64_t count = heads->heads, rows = lz_dim(like, 2), width = lz_dim(like, 3);
+  const bool interleave = heads_interleave(heads);
+  *out_layout = (lz_head_layout){0, count * rows * width, interleave ? width : rows * width,
+                                 interleave ? count * width : width};
+  return LZ_FLOATS(interleave ? LZ_SHAPE(heads->batch, rows, count, width) : lz_shape_of(like));
+}
+
+static bool place_attention(const lz_node *node, const lz_value *operands, lz_value *out_results) {
+  const int first = node->prim == LZ_ATTENTION ? 0 : 3;  // Of q, k, v, scale and bias.
+  lz_value q = operands[first], k = operands[first + 1], v = operands[first + 2],
+           inputs[LZ_CALL_MAX_OPERANDS];
+  const lz_attention_attrs *attrs = lz_node_attrs(node);
+  lz_heads heads = {lz_dim(q, 0), lz_dim(q, 1), lz_dim(q, 2), lz_dim(k, 2),
+                    lz_dim(q, 3), lz_dim(v, 3), attrs->causal};
+  inputs[first] = read_heads(q, &heads.q);
+  inputs[first + 1] = read_heads(k, &heads.k);
+  inputs[first + 2] = read_heads(v, &heads.v);
+  inputs[first + 3] = floats(operands[first + 3]);
+  if (node->operand_count > first + 4) {
+    const lz_shape scores = LZ_SHAPE(heads.batch, heads.heads, heads.queries, heads.keys);
+    inputs[first + 4] = read_heads(lz_broadcast(operands[first + 4], scores), &heads.bias);
+  }
+
+  lz_type types[LZ_CALL_MAX_RESULTS];
+  if (node->prim == LZ_ATTENTION) {
+    types[0] = write_heads(&heads, node->results, &heads.out);
+    types[1] = LZ_FLOATS(lz_shape_of(node->results + 1));
+  } else {
+    inputs[0] = read_heads(operands[0], &heads.dout);
+    inputs[1] = read_heads(operands[1], &heads.out);
+    inputs[2] = floats(operands[2]);
+    types[0] = write_heads(&heads, q, &heads.dq);
+    types[1] = write_heads(&heads, k, &heads.dk);
+    types[2] = write_heads(&heads, v, &heads.dv);
+  }
+  const lz_node_spec spec = {.operands = inputs,
+                             .operand_count = node->operand_count,
+                             .types = types,
+                             .type_count = node->result_count};
+  set_results(node, lz_place_call(first ? LZ_CALL_ATTENTION_GRADIENT : LZ_CALL_ATTENTION, &heads, &spec),
+              out_results);
+  for (int i = 0; heads_interleave(&heads) && i < (first ? 3 : 1); i++)
+    out_results[i] = lz_swap_dims(out_results[i], 1, 2);
+  return true;
+}
+
+// With `dim` last.
+static lz_value first_positions(lz_value x, lz_order_attrs attrs, bool nan_first) {
+  const int64_t cols = lz_dim(x, (int)attrs.dim);
+  const lz_ordering params = {lz_count(x) / cols, cols, attrs.count, attrs.descending, nan_first};
+  lz_value rows = floats(lz_move_dim(x, (int)attrs.dim, lz_rank(x) - 1));
+  lz_shape shape = lz_shape_of(rows);
+  shape.dims[shape.rank - 1] = attrs.count;
+  return lz_place_call(LZ_CALL_ORDER, &params,
+                       &(lz_node_spec){LZ_OPERANDS(rows), LZ_RESULTS(lz_type_make(LZ_I32, shape))});
+}
+
+static bool place_order(const lz_node *node, lz_value x, lz_value *out_results) {
+  const lz_order_attrs *attrs = lz_node_attrs(node);
+  if (lz_count(x) > INT32_MAX - 1) return false;
+  *out_results = lz_move_dim(first_positions(x, *attrs, attrs->descending), lz_rank(x) - 1, (int)attrs->dim);
+  return true;
+}
+
+static bool place_arg_reduce(const lz_node *node, lz_value x, lz_value *out_results) {
+  const lz_reduce_attrs *attrs = lz_node_attrs(node);
+  if (lz_count(x) > INT32_MAX - 1) return false;
+  const lz_order_attrs first = {__builtin_ctzll((uint64_t)attrs->axes), 1, attrs->combiner == LZ_MAX};
+  out_results[0] = lz_reduce((lz_prim)attrs->combiner, x, (lz_axes)attrs->axes);
+  out_results[1] =
+      lz_convert(lz_reshape(first_positions(x, first, true), lz_shape_of(node->results)), LZ_I64);
+  return true;
+}
+
+bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                            lz_value *out_results) {
+  (void)rewriter;
+  switch (node->prim) {
+    case LZ_MATMUL: return place_gemm(node, operands[0], operands[1], out_results);
+    case LZ_LAYER_NORM: return place_layer_norm(LZ_CALL_LAYER_NORM, node, operands, out_results);
+    case LZ_LAYER_NORM_GRAD:
+      return place_layer_norm(LZ_CALL_LAYER_NORM_GRADIENT, node, operands, out_results);
+    case LZ_ORDER: return place_order(node, operands[0], out_results);
+    case LZ_ARG_REDUCE: return place_arg_reduce(node, operands[0], out_results);
+    case LZ_ATTENTION:
+    case LZ_ATTENTION_GRAD: return place_attention(node, operands, out_results);
+    default: return false;
+  }
+}

@@ -1,0 +1,101 @@
+// Runs the passes that turn a program into its tuned form.
+#include "backends/cpu/passes/passes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/cpu/kernels.h"
+
+lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec) {
+  return lz_kernel(lz_graph_of(spec->operands[0]), lz_kernel_calls[call].name, spec->operands,
+                   spec->operand_count, spec->types, spec->type_count, params,
+                   lz_kernel_call_param_bytes(call, params));
+}
+
+lz_kernel_call lz_placed_call(const lz_node *node) {
+  for (int call = 0; node->prim == LZ_KERNEL && call < LZ_CALL_COUNT; call++) {
+    if (strcmp(((const lz_kernel_header *)lz_node_attrs(node))->name, lz_kernel_calls[call].name) == 0)
+      return (lz_kernel_call)call;
+  }
+  return LZ_CALL_COUNT;
+}
+
+lz_value lz_place_pairs(lz_value x, int64_t distance) {
+  if (distance == 1) return x;
+  const lz_row_pairs shape = {lz_count(x) / distance / 2, distance};
+  return lz_place_call(LZ_CALL_PAIR_UP, &shape, &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*x->type)});
+}
+
+// Kernels compute in float32, which also serves the 16-bit floats, and take nothing empty.
+static bool kernels_take(const lz_node *node) {
+  if (node->operand_count == 0 || lz_dtype_widen(lz_dtype_of(node->operands[0])) != LZ_F32) return false;
+  for (int i = 0; i < node->operand_count; i++) {
+    if (lz_count(node->operands[i]) == 0) return false;
+  }
+  return lz_count(node->results) > 0;
+}
+
+static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                          lz_value *out_results) {
+  if (node->prim == LZ_RANDOM_BITS && lz_count(node->results) > 0) {
+    const int64_t words = lz_type_bytes(node->results->type) / (int64_t)sizeof(uint32_t);
+    *out_results = lz_place_call(LZ_CALL_RANDOM, &words,
+                                 &(lz_node_spec){LZ_OPERANDS(operands[0]), LZ_DECLARE(*node->results->type)});
+    return true;
+  }
+  if (kernels_take(node) && (lz_place_image_kernel(rewriter, node, operands, out_results) ||
+                             lz_place_volume_kernel(rewriter, node, operands, out_results) ||
+                             lz_place_matrix_kernel(rewriter, node, operands, out_results))) {
+    return true;
+  }
+  return lz_sink_layout(rewriter, node, operands, out_results);
+}
+
+static bool refine(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                   lz_value *out_results) {
+  if (!kernels_take(node) || lz_dtype_of(node->results) != LZ_F32) return false;
+  return lz_fuse_epilogue(rewriter, node, operands, out_results) ||
+         lz_place_memory_kernel(rewriter, node, operands, out_results);
+}
+
+// As "Kernel::conv" and so on, so that a metrics report shows which path a model takes.
+static void count_calls(const lz_program *program) {
+  for (int i = 0; i < program->graph.nodes.count; i++) {
+    const lz_kernel_call call = lz_placed_call(program->graph.nodes.items[i]);
+    if (call != LZ_CALL_COUNT) lz_counter_add(lz_kernel_calls[call].counter, 1);
+  }
+}
+
+static lz_status choose_kernels(const lz_program *source, lz_program **out_program) {
+  lz_image_marks marks = {0};
+  lz_status status = lz_program_rewrite(source, choose_kernel, &marks, out_program);
+  free(marks.items);
+  return status;
+}
+
+static lz_status refine_kernels(const lz_program *source, lz_program **out_program) {
+  return lz_program_rewrite(source, refine, NULL, out_program);
+}
+
+static lz_status prune(const lz_program *source, lz_program **out_program) {
+  return lz_program_rewrite(source, NULL, NULL, out_program);
+}
+
+lz_status lz_kernels_place(const lz_program *source, lz_program **out_program) {
+  bool is_on = true;
+  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &is_on));
+  if (!is_on) return prune(source, out_program);
+  static lz_status (*const passes[])(const lz_program *, lz_program **) = {
+      lz_simplify_for_kernels, choose_kernels, refine_kernels,         prune,
+      lz_place_fusions,        prune,          lz_place_update_copies, lz_place_in_place};
+  lz_program *latest = NULL;
+  for (int i = 0; i < LZ_COUNT_OF(passes); i++) {
+    lz_program *before = latest;
+    lz_status status = passes[i](before ? before : source, &latest);
+    lz_program_release(before);
+    if (status) return status;
+  }
+  count_calls(latest);
+  *out_program = latest;
+  return NULL;
+}

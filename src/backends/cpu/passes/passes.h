@@ -1,0 +1,67 @@
+// What the rules of the placing passes share. Each rule has the contract of an lz_rewrite_rule.
+#ifndef LZ_BACKENDS_CPU_PASSES_PASSES_H_
+#define LZ_BACKENDS_CPU_PASSES_PASSES_H_
+
+#include "backends/cpu/kernels/calls.h"
+#include "ir/composite.h"
+#include "ir/program.h"
+
+// ---- Calls ----
+
+// Takes the operands and the result types from `spec`, and returns the first result.
+lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec);
+// The call that a node makes, or LZ_CALL_COUNT.
+lz_kernel_call lz_placed_call(const lz_node *node);
+static inline const void *lz_placed_params(const lz_node *node) {
+  return (const lz_kernel_header *)lz_node_attrs(node) + 1;
+}
+
+// For the initializer of that spec: float32 results of these shapes.
+#define LZ_FLOATS(shape) lz_type_make(LZ_F32, shape)
+#define LZ_RESULTS(...) \
+  .types = (lz_type[]){__VA_ARGS__}, .type_count = (int)(sizeof((lz_type[]){__VA_ARGS__}) / sizeof(lz_type))
+
+// bfloat16 as pairs (compute/pairs.h) of the elements that lie `distance` apart.
+lz_value lz_place_pairs(lz_value x, int64_t distance);
+
+// One for each of LZ_MAX_SPATIAL dimensions.
+void lz_conv_slides(const lz_conv_attrs *attrs, lz_value filters, lz_slide *out_slides);
+
+// ---- Channels-last (layout.c) ----
+
+// By the id of a value in the graph being built: whether it is the channels-last form of an image.
+typedef LZ_LIST(bool) lz_image_marks;
+
+// [batch, channel, spatial...] as [batch, spatial..., channel], which is free for a result of the next.
+lz_value lz_channels_last(lz_value x);
+// The reverse, as a transpose that lz_sink_layout moves past whatever it can.
+lz_value lz_channels_first(lz_rewriter *rewriter, lz_value x);
+lz_shape lz_channels_last_shape(lz_shape shape);
+
+LZ_MUST_USE lz_status lz_simplify_for_kernels(const lz_program *source, lz_program **out_program);
+
+// ---- Choosing kernels, with an lz_image_marks as the context ----
+
+bool lz_place_image_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                           lz_value *out_results);
+bool lz_place_volume_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                            lz_value *out_results);
+bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                            lz_value *out_results);
+bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                    lz_value *out_results);
+
+// ---- Refining them, given the layouts and the uses that are left ----
+
+bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                      lz_value *out_results);
+bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                            lz_value *out_results);
+
+// ---- The last passes, over programs with no unused node ----
+
+LZ_MUST_USE lz_status lz_place_fusions(const lz_program *source, lz_program **out_program);
+LZ_MUST_USE lz_status lz_place_update_copies(const lz_program *source, lz_program **out_program);
+LZ_MUST_USE lz_status lz_place_in_place(const lz_program *source, lz_program **out_program);
+
+#endif  // LZ_BACKENDS_CPU_PASSES_PASSES_H_

@@ -1,0 +1,18 @@
+// A value as strides into another, so that a kernel can read a transpose, a slice or a broadcast in place.
+#ifndef LZ_BACKENDS_CPU_PASSES_STRIDED_H_
+#define LZ_BACKENDS_CPU_PASSES_STRIDED_H_
+
+#include "ir/build.h"
+
+typedef struct {
+  lz_value base;  // Row-major.
+  int64_t offset, strides[LZ_MAX_RANK];
+} lz_strided;
+
+// The value as its own base.
+lz_strided lz_strided_whole(lz_value x);
+// Looks back through the nodes that only rearrange `x`, which must not be empty, as far as strides can
+// follow.
+lz_strided lz_strided_trace(lz_value x);
+
+#endif  // LZ_BACKENDS_CPU_PASSES_STRIDED_H_

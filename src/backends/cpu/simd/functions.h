@@ -1,0 +1,169 @@
+// Functions of each lane. Each is within 3 ulp, and has C's results for zeros, infinities and NaN.
+// The polynomials without a closed form are minimax fits over their ranges.
+#ifndef LZ_BACKENDS_CPU_SIMD_FUNCTIONS_H_
+#define LZ_BACKENDS_CPU_SIMD_FUNCTIONS_H_
+
+#include <math.h>
+
+#include "backends/cpu/simd/vec.h"
+
+typedef uint32_t lz_uvec __attribute__((vector_size(sizeof(lz_vec))));
+
+LZ_INLINE lz_ivec lz_vec_is_nan(lz_vec x) { return x != x; }  // NOLINT(misc-redundant-expression)
+LZ_INLINE lz_vec lz_vec_abs(lz_vec x) { return (lz_vec)((lz_ivec)x & INT32_MAX); }
+// These two keep a NaN on either side.
+LZ_INLINE lz_vec lz_vec_max(lz_vec a, lz_vec b) { return lz_vec_select((a > b) | lz_vec_is_nan(a), a, b); }
+LZ_INLINE lz_vec lz_vec_min(lz_vec a, lz_vec b) { return lz_vec_select((a < b) | lz_vec_is_nan(a), a, b); }
+
+LZ_INLINE lz_vec lz_vec_with_sign_of(lz_vec magnitude, lz_vec x) {
+  return (lz_vec)((lz_ivec)magnitude | ((lz_ivec)x & INT32_MIN));
+}
+
+LZ_INLINE lz_vec lz_vec_sign(lz_vec x) {
+  return lz_vec_select(lz_vec_abs(x) > 0.0F, lz_vec_with_sign_of(lz_vec_splat(1), x), x);
+}
+
+LZ_INLINE lz_vec lz_vec_sqrt(lz_vec x) {
+#if defined(LZ_VEC_AVX512)
+  return (lz_vec)_mm512_sqrt_ps((__m512)x);
+#elif defined(LZ_VEC_AVX2)
+  return (lz_vec)_mm256_sqrt_ps((__m256)x);
+#else
+  LZ_UNROLL for (int i = 0; i < LZ_LANES; i++) x[i] = sqrtf(x[i]);
+  return x;
+#endif
+}
+
+// To the nearest, and on a tie to even.
+LZ_INLINE lz_vec lz_vec_round_to_bf16(lz_vec x) {
+  const lz_uvec bits = (lz_uvec)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+  return lz_vec_select(lz_vec_is_nan(x), lz_vec_splat(NAN), (lz_vec)rounded);
+}
+
+// Highest power first.
+#define LZ_POLYNOMIAL(x, ...) \
+  lz_vec_horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
+
+LZ_INLINE lz_vec lz_vec_horner(lz_vec x, const float *coefficients, int count) {
+  lz_vec sum = lz_vec_splat(coefficients[0]);
+  LZ_UNROLL for (int i = 1; i < count; i++) sum = sum * x + coefficients[i];
+  return sum;
+}
+
+// e^x = 2^n * (1 + fraction), for |x| < 128.
+typedef struct {
+  lz_ivec n;
+  lz_vec fraction;
+} lz_vec_power;
+
+LZ_INLINE lz_vec_power lz_vec_split_exp(lz_vec x) {
+  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer, and leaves it in the low bits.
+  const lz_vec magic = lz_vec_splat(12582912.0F), shifted = x * 1.44269504F + magic, n = shifted - magic;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const lz_vec r = x - n * 0.693359375F + n * 2.12194440e-4F;
+  const lz_vec tail = LZ_POLYNOMIAL(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
+  return (lz_vec_power){(lz_ivec)((lz_uvec)shifted - (lz_uvec)magic), tail * r * r + r};
+}
+
+// For n from -126 to 127.
+LZ_INLINE lz_vec lz_vec_two_to(lz_ivec n) { return (lz_vec)(((lz_uvec)n + 127) << 23); }
+
+// Cheaper, for x up to 88. Results too small to be normal are zero.
+LZ_INLINE lz_vec lz_vec_bounded_exp(lz_vec x) {
+  const lz_vec_power e = lz_vec_split_exp(x);
+  return lz_vec_select(x < -87.0F, (lz_vec){0}, (e.fraction + 1) * lz_vec_two_to(e.n));
+}
+
+LZ_INLINE lz_vec lz_vec_clamp(lz_vec x, float low, float high) {
+  return lz_vec_select(x < low, lz_vec_splat(low), lz_vec_select(x > high, lz_vec_splat(high), x));
+}
+
+// In two factors, so that a result can overflow or underflow.
+LZ_INLINE lz_vec lz_vec_scale(lz_vec x, lz_ivec n) {
+  return x * lz_vec_two_to(n >> 1) * lz_vec_two_to(n - (n >> 1));
+}
+
+LZ_INLINE lz_vec lz_vec_exp(lz_vec x) {
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_clamp(x, -105, 89));
+  return lz_vec_scale(e.fraction + 1, e.n);
+}
+
+LZ_INLINE lz_vec lz_vec_expm1(lz_vec x) {
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_clamp(x, -20, 89));
+  const lz_vec unit = lz_vec_two_to(e.n), near = e.fraction * unit + (unit - 1);
+  return lz_vec_select(x == 0, x, lz_vec_select(x > 20.0F, lz_vec_scale(e.fraction + 1, e.n), near));
+}
+
+// With x = 2^n * (1 + f) and s = f / (2 + f): log(1 + f) = 2 atanh(s) = f - s * (f - 2 (s²/3 + s⁴/5 + ...)).
+LZ_INLINE lz_vec lz_vec_log(lz_vec x) {
+  const lz_ivec is_tiny = x < 0x1p-126F;
+  const lz_uvec bits = (lz_uvec)lz_vec_select(is_tiny, x * 0x1p24F, x);
+  const lz_ivec n = (lz_ivec)(bits - (lz_uvec)lz_vec_splat((float)M_SQRT1_2)) >> 23;
+  const lz_vec f = (lz_vec)(bits - ((lz_uvec)n << 23)) - 1, s = f / (2 + f), square = s * s;
+  const lz_vec series = LZ_POLYNOMIAL(square, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3) * square;
+  const lz_vec exponent = __builtin_convertvector(n - (is_tiny & 24), lz_vec);
+  const lz_vec result = exponent * 0.693359375F + (f - (s * (f - series) + exponent * 2.12194440e-4F));
+  const lz_vec special = lz_vec_select(x == 0, lz_vec_splat(-INFINITY), lz_vec_splat(NAN));
+  return lz_vec_select(x > 0.0F, lz_vec_select(x == INFINITY, x, result), special);
+}
+
+// The second term puts back what rounding 1 + x lost.
+LZ_INLINE lz_vec lz_vec_log1p(lz_vec x) {
+  const lz_vec sum = 1 + x, lost = (x - (sum - 1)) / sum;
+  const lz_vec result = lz_vec_log(sum) + lz_vec_select(lz_vec_is_nan(lost), (lz_vec){0}, lost);
+  return lz_vec_select(sum == 1, x, result);
+}
+
+LZ_INLINE lz_vec lz_vec_tanh(lz_vec x) {
+  const lz_vec size = lz_vec_abs(x), square = x * x;
+  const lz_vec series =
+      LZ_POLYNOMIAL(square, -0.00571703678F, 0.0206505787F, -0.0537434965F, 0.133314908F, -0.333332837F);
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_select(size > 10.0F, lz_vec_splat(20), 2 * size));
+  const lz_vec far = 1 - 2 / ((e.fraction + 1) * lz_vec_two_to(e.n) + 1);
+  return lz_vec_with_sign_of(lz_vec_select(size < 0.625F, series * square * size + size, far), x);
+}
+
+// From 1 on, the polynomial is the logarithm of erfc.
+LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
+  const lz_vec magnitude = lz_vec_abs(x), size = lz_vec_select(magnitude > 4.0F, lz_vec_splat(4), magnitude);
+  const lz_vec near = LZ_POLYNOMIAL(size * size, 7.8891193e-05F, -0.000802084105F, 0.00518953521F,
+                                    -0.0268544443F, 0.112836003F, -0.37612626F, 0.128379166F);
+  const lz_vec_power e =
+      lz_vec_split_exp(LZ_POLYNOMIAL(size, -2.16868502e-05F, 0.000441336364F, -0.00420456193F, 0.0252082571F,
+                                     -0.108418576F, -0.633219898F, -1.12957847F, 0.000188040227F));
+  const lz_vec far = 1 - (e.fraction + 1) * lz_vec_two_to(e.n);
+  return lz_vec_with_sign_of(lz_vec_select(size < 1.0F, near * size + size, far), x);
+}
+
+// sin(x + quarters * pi / 2). Whole quarter turns are taken off in float64, with pi / 2 in two parts, the
+// first so short that its product with up to 2^20 of them is exact.
+LZ_INLINE lz_vec lz_vec_near_sine(lz_vec x, uint32_t quarters) {
+  typedef double doubles __attribute__((vector_size(2 * sizeof(lz_vec))));
+  const lz_vec shifted = x * (float)M_2_PI + 0x1.8p23F;
+  const doubles turns = __builtin_convertvector(shifted - 0x1.8p23F, doubles);
+  const lz_vec r = __builtin_convertvector(
+      __builtin_convertvector(x, doubles) - turns * 0x1.921fb544p0 - turns * 0x1.0b4611a626331p-34, lz_vec);
+  const lz_vec square = r * r;
+  const lz_vec sine =
+      LZ_POLYNOMIAL(square, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6) * square * r + r;
+  const lz_vec cosine =
+      LZ_POLYNOMIAL(square, -1.0F / 3628800, 1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1);
+  const lz_uvec quadrant = (lz_uvec)shifted + quarters;
+  return (lz_vec)((lz_uvec)lz_vec_select((quadrant & 1) != 0, cosine, sine) ^ (quadrant >> 1 << 31));
+}
+
+// Lanes too far from zero for that go to the C library's `function`.
+LZ_INLINE lz_vec lz_vec_mend_far(lz_vec result, lz_vec x, float (*function)(float)) {
+  const lz_ivec is_far = lz_vec_abs(x) > 0x1p18F;
+  if (lz_vec_sum(lz_vec_select(is_far, lz_vec_splat(1), (lz_vec){0})) == 0) return result;
+  for (int i = 0; i < LZ_LANES; i++) result[i] = is_far[i] ? function(x[i]) : result[i];
+  return result;
+}
+
+LZ_INLINE lz_vec lz_vec_sin(lz_vec x) {
+  return lz_vec_mend_far(lz_vec_select(x == 0, x, lz_vec_near_sine(x, 0)), x, sinf);
+}
+
+LZ_INLINE lz_vec lz_vec_cos(lz_vec x) { return lz_vec_mend_far(lz_vec_near_sine(x, 1), x, cosf); }
+
+#endif  // LZ_BACKENDS_CPU_SIMD_FUNCTIONS_H_

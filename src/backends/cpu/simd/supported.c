@@ -1,0 +1,40 @@
+// Asks the processor which widths it runs. Unlike its neighbours, this file is compiled once.
+#include <stddef.h>
+
+#include "backends/cpu/simd/simd.h"
+
+extern const lz_simd lz_simd_table_baseline;
+#ifdef __x86_64__
+extern const lz_simd lz_simd_table_avx2, lz_simd_table_avx512;
+void lz_simd_multiply_pairs(const lz_multiply_args *args);
+#endif
+
+const lz_simd *lz_simd_supported(int index) {
+  const lz_simd *supported[3];
+  int count = 0;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      supported[count++] = &lz_simd_table_avx512;
+    }
+    supported[count++] = &lz_simd_table_avx2;
+  }
+#endif
+  supported[count++] = &lz_simd_table_baseline;
+  return index < count ? supported[index] : NULL;
+}
+
+static lz_simd for_pairs;
+
+__attribute__((constructor)) static void find_build_for_pairs(void) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (lz_simd_supported(0) != &lz_simd_table_avx512 || !__builtin_cpu_supports("avx512bf16")) return;
+  for_pairs = lz_simd_table_avx512;
+  for_pairs.takes_pairs = true;
+  for_pairs.multiply = lz_simd_multiply_pairs;
+#endif
+}
+
+const lz_simd *lz_simd_for_pairs(void) { return for_pairs.takes_pairs ? &for_pairs : NULL; }

@@ -1,0 +1,18 @@
+// From a program to its executable: loaded from the disk cache, or else compiled and saved there.
+#ifndef LZ_BACKENDS_XLA_COMPILE_H_
+#define LZ_BACKENDS_XLA_COMPILE_H_
+
+#include "base/hash.h"
+#include "ir/program.h"
+
+typedef struct lz_compiler {
+  lz_client *client;
+  lz_target target;
+  lz_hash128 identity;  // The client's.
+} lz_compiler;
+
+// Blocks. From any thread.
+LZ_MUST_USE lz_status lz_compile(const lz_compiler *compiler, const lz_program *program,
+                                 lz_executable **out_executable, bool *out_was_on_disk);
+
+#endif  // LZ_BACKENDS_XLA_COMPILE_H_

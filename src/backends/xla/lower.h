@@ -1,0 +1,10 @@
+#ifndef LZ_BACKENDS_XLA_LOWER_H_
+#define LZ_BACKENDS_XLA_LOWER_H_
+
+#include "ir/program.h"
+
+// From a recorded program to StableHLO: places the target's kernels, expands the composite nodes that are
+// left, verifies and prints. Release the text with free().
+LZ_MUST_USE lz_status lz_program_lower(const lz_program *program, lz_target target, char **out_text);
+
+#endif  // LZ_BACKENDS_XLA_LOWER_H_

@@ -1,0 +1,102 @@
+// A file is StableHLO after one comment, which holds what the compile options need.
+#include "backends/xla/offline.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "backends/xla/lower.h"
+#include "backends/xla/passes/tpu.h"
+#include "backends/xla/pjrt/topology.h"
+#include "base/hash.h"
+#include "base/text.h"
+
+static struct {
+  pthread_mutex_t mutex;
+  char *folder;
+  bool was_tpu_target;
+} writing = {PTHREAD_MUTEX_INITIALIZER};
+
+void lz_offline_write_programs(const char *folder) {
+  pthread_mutex_lock(&writing.mutex);
+  if (!writing.folder) writing.was_tpu_target = lz_tpu_is_target();
+  free(writing.folder);
+  writing.folder = folder ? strdup(folder) : NULL;
+  lz_tpu_set_target(folder || writing.was_tpu_target);
+  pthread_mutex_unlock(&writing.mutex);
+}
+
+static lz_status print_with_options(const lz_program *program, lz_text *out_contents) {
+  char *text = NULL;
+  LZ_TRY(lz_program_lower(program, LZ_TARGET_TPU, &text));
+  lz_text_add(out_contents, "// devices=%d partitioned=%d parameters=%d pinned=", program->assignment.count,
+              program->assignment.is_partitioned, program->parameters.count);
+  for (int i = 0; program->assignment.is_partitioned && i < program->outputs.count; i++)
+    lz_text_add(out_contents, "%d", program->outputs.items[i].is_pinned);
+  lz_text_add(out_contents, "\n%s", text);
+  free(text);
+  return NULL;
+}
+
+static lz_status write_whole(const char *folder, const char *contents) {
+  lz_hash128 hash = {0};
+  lz_hash128_add_text(&hash, contents);
+  lz_text path = {0}, draft = {0};
+  lz_text_add(&path, "%s/%" PRId64 "-%016" PRIx64 "%016" PRIx64 ".mlir", folder, lz_runtime_step_count() + 1,
+              hash.high, hash.low);
+  lz_text_add(&draft, "%s.%d", path.items, gettid());
+  FILE *file = fopen(draft.items, "we");
+  bool is_written = file && fputs(contents, file) >= 0;
+  if (file) is_written = fclose(file) == 0 && is_written && rename(draft.items, path.items) == 0;
+  lz_status status =
+      is_written ? NULL : lz_status_create(LZ_UNAVAILABLE, "cannot write to %s: %s", folder, strerror(errno));
+  if (status) unlink(draft.items);
+  free(path.items);
+  free(draft.items);
+  return status;
+}
+
+lz_status lz_offline_write(const lz_program *program) {
+  pthread_mutex_lock(&writing.mutex);
+  char *folder = writing.folder ? strdup(writing.folder) : NULL;
+  pthread_mutex_unlock(&writing.mutex);
+  if (!folder) return NULL;
+  lz_text contents = {0};
+  lz_status status = print_with_options(program, &contents);
+  if (!status) status = write_whole(folder, contents.items);
+  free(contents.items);
+  free(folder);
+  return status;
+}
+
+// Moves past the label and its number. Returns -1, and stays, if that is not what follows.
+static long take_number(const char **text, const char *label) {
+  size_t length = strlen(label);
+  if (strncmp(*text, label, length) != 0) return -1;
+  return strtol(*text + length, (char **)text, 10);
+}
+
+lz_status lz_offline_compile(lz_offline_compiler *compiler, const char *text, lz_program_memory *out_memory) {
+  const char *next = text;
+  long devices = take_number(&next, "// devices="), is_partitioned = take_number(&next, " partitioned=");
+  long parameters = take_number(&next, " parameters=");
+  if (is_partitioned < 0 || devices < is_partitioned || devices > LZ_MAX_DEVICES || parameters < 0 ||
+      strncmp(next, " pinned=", strlen(" pinned=")) != 0) {
+    return lz_status_create(LZ_INVALID_ARGUMENT, "this is no program that lz_offline_write_programs wrote");
+  }
+  next += strlen(" pinned=");
+  lz_build_options build = {{(int)devices, is_partitioned > 0},
+                            .output_count = (int)strspn(next, "01"),
+                            .parameter_count = (int)parameters};
+  for (int i = 0; i < devices; i++) build.assignment.devices[i] = (uint8_t)i;
+  bool *is_pinned = lz_alloc((size_t)build.output_count * sizeof(bool));
+  for (int i = 0; i < build.output_count; i++) is_pinned[i] = next[i] == '1';
+  build.is_pinned = is_pinned;
+  lz_status status = lz_topology_compile(compiler, text, &build, out_memory);
+  free(is_pinned);
+  return status;
+}

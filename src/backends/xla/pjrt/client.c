@@ -1,0 +1,120 @@
+#include <string.h>
+
+#include "backends/xla/pjrt/api.h"
+
+// The FFI extension, whose header no wheel ships.
+typedef struct handler_registration {
+  size_t struct_size;
+  const char *name;
+  size_t name_size;
+  void *handler;
+  const char *platform;
+  size_t platform_size;
+  uint32_t traits;
+} handler_registration;
+
+typedef struct ffi_extension {
+  PJRT_Extension_Base base;
+  void (*unused[2])(void);
+  PJRT_Error *(*register_handler)(handler_registration *);
+} ffi_extension;
+
+lz_status lz_client_status(const lz_client *client, PJRT_Error *error) {
+  if (!error) return NULL;
+  LZ_PJRT_ARGS(PJRT_Error_Message_Args, text);
+  LZ_PJRT_ARGS(PJRT_Error_GetCode_Args, code);
+  LZ_PJRT_ARGS(PJRT_Error_Destroy_Args, destroy);
+  text->error = code->error = destroy->error = error;
+  client->api->PJRT_Error_Message(text);
+  bool out_of_memory =
+      !client->api->PJRT_Error_GetCode(code) && code->code == PJRT_Error_Code_RESOURCE_EXHAUSTED;
+  // An allocation that fails while a run is dispatched comes back as an internal error.
+  out_of_memory |=
+      memmem(text->message, text->message_size, "Out of memory", strlen("Out of memory")) != NULL;
+  lz_status status = lz_status_create(out_of_memory ? LZ_OUT_OF_MEMORY : LZ_INTERNAL, "%.*s",
+                                      (int)text->message_size, text->message);
+  client->api->PJRT_Error_Destroy(destroy);
+  return status;
+}
+
+int lz_client_device_count(const lz_client *client) { return client->device_count; }
+
+const char *lz_client_platform(const lz_client *client) { return client->platform; }
+
+bool lz_client_is_cpu(const lz_client *client) { return strcmp(client->platform, "cpu") == 0; }
+
+bool lz_client_is_cuda(const lz_client *client) { return strcmp(client->platform, "cuda") == 0; }
+
+bool lz_client_is_tpu(const lz_client *client) { return strcmp(client->platform, "tpu") == 0; }
+
+lz_status lz_client_check_platform(const lz_client *client, const char *expected) {
+  if (!*expected || strcmp(client->platform, expected) == 0) return NULL;
+  // Another plugin's name for itself need not be the one that its users know.
+  bool is_known =
+      strcmp(expected, "cpu") == 0 || strcmp(expected, "cuda") == 0 || strcmp(expected, "tpu") == 0;
+  if (!is_known && !lz_client_is_cpu(client)) return NULL;
+  return lz_status_create(LZ_UNAVAILABLE, "the device asked for is '%s', but the plugin is for '%s'",
+                          expected, client->platform);
+}
+
+int lz_client_process_count(const lz_client *client) { return client->process_count; }
+
+int lz_client_process_index(const lz_client *client) { return client->process_index; }
+
+lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id) {
+  LZ_PJRT_ARGS(PJRT_Device_LocalHardwareId_Args, id);
+  id->device = client->devices[device];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_LocalHardwareId, id));
+  *out_id = id->local_hardware_id;
+  return NULL;
+}
+
+lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use) {
+  LZ_PJRT_ARGS(PJRT_Device_MemoryStats_Args, stats);
+  stats->device = client->devices[device];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_MemoryStats, stats));
+  *out_use = (lz_memory_use){stats->bytes_in_use, stats->peak_bytes_in_use, stats->bytes_limit};
+  return NULL;
+}
+
+const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type) {
+  const PJRT_Extension_Base *extension = client->api->extension_start;
+  while (extension && extension->type != type) extension = extension->next;
+  return extension;
+}
+
+lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler) {
+  const PJRT_Extension_Base *extension = lz_client_extension(client, PJRT_Extension_Type_FFI);
+  if (!extension || extension->struct_size < sizeof(ffi_extension)) {
+    return lz_status_create(LZ_UNAVAILABLE, "this plugin cannot call C kernels; set LAZULI_CPU_KERNELS=0");
+  }
+  LZ_PJRT_ARGS(handler_registration, registration);
+  registration->name = name;
+  registration->name_size = strlen(name);
+  registration->handler = handler;
+  registration->platform = "Host";
+  registration->platform_size = strlen("Host");
+  return lz_client_status(client, ((const ffi_extension *)extension)->register_handler(registration));
+}
+
+lz_status lz_event_consume(lz_client *client, lz_event *event) {
+  LZ_PJRT_ARGS(PJRT_Event_Await_Args, await);
+  LZ_PJRT_ARGS(PJRT_Event_Destroy_Args, destroy);
+  await->event = destroy->event = event;
+  lz_status status = LZ_PJRT_CALL(client, PJRT_Event_Await, await);
+  lz_status_release(LZ_PJRT_CALL(client, PJRT_Event_Destroy, destroy));
+  return status;
+}
+
+lz_status lz_events_consume(lz_client *client, lz_event *const *events, int count) {
+  lz_status first = NULL;
+  for (int i = 0; i < count; i++) {
+    lz_status status = lz_event_consume(client, events[i]);
+    if (first) {
+      lz_status_release(status);
+    } else {
+      first = status;
+    }
+  }
+  return first;
+}

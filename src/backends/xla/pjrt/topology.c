@@ -1,0 +1,100 @@
+#include "backends/xla/pjrt/topology.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/xla/pjrt/api.h"
+#include "backends/xla/pjrt/options.h"
+
+struct lz_offline_compiler {
+  lz_client client;  // With no handle, and only the ids of its devices.
+  PJRT_TopologyDescription *topology;
+};
+
+static lz_status find_topology(lz_offline_compiler *compiler, const char *name) {
+  LZ_PJRT_ARGS(PJRT_TopologyDescription_Create_Args, create);
+  create->topology_name = name;
+  create->topology_name_size = strlen(name);
+  lz_status refusal = LZ_PJRT_CALL(&compiler->client, PJRT_TopologyDescription_Create, create);
+  compiler->topology = create->topology;
+  if (!refusal) return NULL;
+  lz_status status = lz_status_create(LZ_INVALID_ARGUMENT, "the plugin has no topology '%s': %s", name,
+                                      lz_status_message(refusal));
+  lz_status_release(refusal);
+  return status;
+}
+
+static lz_status describe_devices(lz_offline_compiler *compiler, lz_topology *out_topology) {
+  lz_client *client = &compiler->client;
+  LZ_PJRT_ARGS(PJRT_TopologyDescription_PlatformName_Args, name);
+  LZ_PJRT_ARGS(PJRT_TopologyDescription_GetDeviceDescriptions_Args, all);
+  all->topology = name->topology = compiler->topology;
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_TopologyDescription_PlatformName, name));
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_TopologyDescription_GetDeviceDescriptions, all));
+  snprintf(client->platform, sizeof(client->platform), "%.*s", (int)name->platform_name_size,
+           name->platform_name);
+  LZ_TRY(lz_client_check_platform(client, "tpu"));
+  if (all->num_descriptions == 0) return lz_status_create(LZ_INVALID_ARGUMENT, "the topology has no device");
+
+  client->device_count = (int)lz_min64((int64_t)all->num_descriptions, LZ_MAX_DEVICES);
+  for (int i = 0; i < client->device_count; i++) {
+    LZ_PJRT_ARGS(PJRT_DeviceDescription_Id_Args, id);
+    id->device_description = all->descriptions[i];
+    LZ_TRY(LZ_PJRT_CALL(client, PJRT_DeviceDescription_Id, id));
+    client->device_ids[i] = id->id;
+  }
+  LZ_PJRT_ARGS(PJRT_DeviceDescription_Kind_Args, kind);
+  kind->device_description = all->descriptions[0];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_DeviceDescription_Kind, kind));
+  out_topology->device_count = (int)all->num_descriptions;
+  snprintf(out_topology->device_kind, sizeof(out_topology->device_kind), "%.*s", (int)kind->device_kind_size,
+           kind->device_kind);
+  return NULL;
+}
+
+lz_status lz_offline_compiler_create(const char *plugin_path, const char *topology, lz_topology *out_topology,
+                                     lz_offline_compiler **out_compiler) {
+  lz_offline_compiler *compiler = lz_alloc(sizeof(lz_offline_compiler));
+  void *library = NULL;
+  lz_status status = lz_client_load_plugin(plugin_path, &compiler->client, &library);
+  if (!status) status = find_topology(compiler, topology);
+  if (!status) status = describe_devices(compiler, out_topology);
+  if (status) free(compiler);
+  *out_compiler = status ? NULL : compiler;
+  return status;
+}
+
+// Also destroys the executable.
+static lz_status measure(const lz_client *client, PJRT_Executable *executable,
+                         lz_program_memory *out_memory) {
+  LZ_PJRT_ARGS(PJRT_Executable_GetCompiledMemoryStats_Args, stats);
+  LZ_PJRT_ARGS(PJRT_Executable_Destroy_Args, destroy);
+  stats->executable = destroy->executable = executable;
+  lz_status status = LZ_PJRT_CALL(client, PJRT_Executable_GetCompiledMemoryStats, stats);
+  lz_status_release(LZ_PJRT_CALL(client, PJRT_Executable_Destroy, destroy));
+  *out_memory = (lz_program_memory){stats->argument_size_in_bytes, stats->output_size_in_bytes,
+                                    stats->alias_size_in_bytes, stats->temp_size_in_bytes,
+                                    stats->generated_code_size_in_bytes};
+  return lz_status_prefix(status, "it compiled, but its memory is unknown");
+}
+
+lz_status lz_topology_compile(lz_offline_compiler *compiler, const char *text, const lz_build_options *build,
+                              lz_program_memory *out_memory) {
+  const lz_client *client = &compiler->client;
+  if (build->assignment.count > client->device_count) {
+    return lz_status_create(LZ_INVALID_ARGUMENT, "it spans %d devices, but the topology has %d",
+                            build->assignment.count, client->device_count);
+  }
+  lz_message options = lz_compile_options(client, build);
+  LZ_PJRT_ARGS(PJRT_Program, program);
+  lz_describe_program(text, program);
+  LZ_PJRT_ARGS(PJRT_Compile_Args, compile);
+  compile->topology = compiler->topology;
+  compile->program = program;
+  compile->compile_options = options.items;
+  compile->compile_options_size = (size_t)options.count;
+  lz_status status = LZ_PJRT_CALL(client, PJRT_Compile, compile);
+  free(options.items);
+  return status ? status : measure(client, compile->executable, out_memory);
+}

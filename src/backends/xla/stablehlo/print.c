@@ -1,0 +1,260 @@
+#include "backends/xla/stablehlo/print.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "backends/xla/stablehlo/writer.h"
+
+typedef LZ_LIST(lz_ssa) ssa_list;
+
+static const char *show_bool(int64_t value) { return value ? "true" : "false"; }
+
+// Accelerators multiply float32 in fewer bits unless told not to. The CPU never does.
+static void write_precision(lz_writer *writer, lz_precision precision) {
+  static const char *const kNames[] = {
+      [LZ_PRECISION_HIGHEST] = "HIGHEST", [LZ_PRECISION_HIGH] = "HIGH", [LZ_PRECISION_MEDIUM] = "DEFAULT"};
+  if (writer->target == LZ_TARGET_TUNED_CPU) return;
+  LZ_WRITE(writer, ", precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]",
+           kNames[precision], kNames[precision]);
+}
+
+// A GPU multiplies 16-bit floats exactly in any case, and XLA keeps its fastest kernels for the default.
+static lz_precision full_precision(const lz_writer *writer, const lz_node *node) {
+  lz_dtype dtype = lz_dtype_of(node->results);
+  // A TPU's default rounds to bfloat16.
+  if (writer->target == LZ_TARGET_TPU && dtype == LZ_BF16) return LZ_PRECISION_MEDIUM;
+  bool is_narrow = dtype == LZ_F16 || dtype == LZ_BF16;
+  return writer->target == LZ_TARGET_CUDA && is_narrow ? LZ_PRECISION_MEDIUM : LZ_PRECISION_HIGHEST;
+}
+
+static void write_matmul_attrs(lz_writer *writer, const lz_node *node) {
+  int batch_rank = lz_rank(node->results) - 2;
+  lz_shape batch = lz_axes_list(lz_axes_range(0, batch_rank));
+  LZ_WRITE(
+      writer,
+      "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = %s, rhs_batching_dimensions = %s, "
+      "lhs_contracting_dimensions = [%d], rhs_contracting_dimensions = [%d]>",
+      LZ_SHOW(batch), LZ_SHOW(batch), batch_rank + 1, batch_rank);
+  write_precision(
+      writer, lz_dtype_of(node->results) == LZ_F32 ? writer->numerics.matmuls : full_precision(writer, node));
+}
+
+static void write_conv_attrs(lz_writer *writer, const lz_node *node) {
+  const lz_general_conv_attrs *attrs = lz_node_attrs(node);
+  int spatial_rank = lz_rank(node->results) - 2;
+  const char *spatial = spatial_rank == 1 ? "0" : spatial_rank == 2 ? "0, 1" : "0, 1, 2";
+  LZ_WRITE(writer, "dimension_numbers = #stablehlo.conv<[b, f, %s]x[o, i, %s]->[b, f, %s]>, ", spatial,
+           spatial, spatial);
+  LZ_WRITE(writer, "feature_group_count = %" PRId64 " : i64, batch_group_count = %" PRId64 " : i64, ",
+           attrs->feature_groups, attrs->batch_groups);
+  lz_write_slides(writer, attrs->slides, spatial_rank, "rhs_dilation");
+  lz_write_array(writer, ", lhs_dilation", attrs->input_dilation, spatial_rank);
+  if (writer->target == LZ_TARGET_TPU && lz_dtype_of(node->results) == LZ_F32) {
+    write_precision(writer, writer->numerics.matmuls);  // The same unit computes both.
+    return;
+  }
+  bool may_use_tf32 = writer->target == LZ_TARGET_CUDA && lz_dtype_of(node->results) == LZ_F32;
+  write_precision(writer, may_use_tf32 ? writer->numerics.convolutions : full_precision(writer, node));
+}
+
+static void write_fft_attrs(lz_writer *writer, const lz_node *node) {
+  static const char *const kKinds[] = {[LZ_FFT_FORWARD] = "FFT",
+                                       [LZ_FFT_INVERSE] = "IFFT",
+                                       [LZ_FFT_FROM_REAL] = "RFFT",
+                                       [LZ_FFT_TO_REAL] = "IRFFT"};
+  const lz_fft_attrs *attrs = lz_node_attrs(node);
+  lz_shape signal = lz_shape_of(attrs->kind == LZ_FFT_TO_REAL ? node->results : node->operands[0]);
+  LZ_WRITE(writer, "fft_type = #stablehlo<fft_type %s>", kKinds[attrs->kind]);
+  lz_write_array(writer, ", fft_length", signal.dims + signal.rank - attrs->rank, (int)attrs->rank);
+}
+
+static void write_solve_attrs(lz_writer *writer, const lz_node *node) {
+  const lz_solve_attrs *attrs = lz_node_attrs(node);
+  LZ_WRITE(writer,
+           "left_side = %s, lower = %s, unit_diagonal = %s, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
+           show_bool(attrs->left), show_bool(attrs->lower), show_bool(attrs->unit_diagonal));
+}
+
+static void write_overwrites(lz_writer *writer, const lz_node *node) {
+  const lz_kernel_header *header = lz_node_attrs(node);
+  const char *separator = "";
+  LZ_WRITE(writer, ", output_operand_aliases = [");
+  for (int i = 0; i < LZ_COUNT_OF(header->overwrites); i++) {
+    if (!header->overwrites[i]) continue;
+    lz_shape place = node->result_count > 1 ? LZ_SHAPE(i) : LZ_SCALAR_SHAPE;
+    LZ_WRITE(writer,
+             "%s#stablehlo.output_operand_alias<output_tuple_indices = %s, operand_index = %d, "
+             "operand_tuple_indices = []>",
+             separator, LZ_SHOW(place), header->overwrites[i] - 1);
+    separator = ", ";
+  }
+  LZ_WRITE(writer, "]");
+}
+
+static void write_kernel_attrs(lz_writer *writer, const lz_node *node, const lz_hlo_op *op) {
+  int name_words = sizeof(lz_kernel_header) / sizeof(int64_t);
+  LZ_WRITE(writer, "call_target_name = \"%s\", api_version = 4 : i32", (const char *)node->attrs);
+  lz_write_array(writer, ", backend_config = {params", node->attrs + name_words,
+                 node->attr_count - name_words);
+  LZ_WRITE(writer, "}");
+  write_overwrites(writer, node);
+  lz_write_row_major_layouts(writer, "operand_layouts", op->operands, op->operand_count);
+  lz_write_row_major_layouts(writer, "result_layouts", op->results, op->result_count);
+}
+
+static void write_shard_attrs(lz_writer *writer, const lz_node *node) {
+  LZ_WRITE(writer, "call_target_name = \"Sharding\", ");
+  lz_shape open = lz_axes_list((lz_axes)node->attrs[0]);
+  if (open.rank) LZ_WRITE(writer, "backend_config = \"unspecified_dims=%s\", ", LZ_SHOW(open));
+  lz_write_sharding(writer, node->sharding);
+}
+
+static void write_attrs(lz_writer *writer, const lz_node *node, const lz_hlo_op *op) {
+  switch (node->prim) {
+    case LZ_TRANSPOSE: lz_write_array(writer, "permutation", node->attrs, node->attr_count); break;
+    case LZ_REVERSE: {
+      lz_shape axes = lz_axes_list((lz_axes)node->attrs[0]);
+      lz_write_array(writer, "dimensions", axes.dims, axes.rank);
+      break;
+    }
+    case LZ_CONCAT: LZ_WRITE(writer, "dimension = %" PRId64 " : i64", node->attrs[0]); break;
+    case LZ_MATMUL: write_matmul_attrs(writer, node); break;
+    case LZ_GENERAL_CONV: write_conv_attrs(writer, node); break;
+    case LZ_RANDOM_BITS: LZ_WRITE(writer, "rng_algorithm = #stablehlo<rng_algorithm PHILOX>"); break;
+    case LZ_FFT: write_fft_attrs(writer, node); break;
+    case LZ_CHOLESKY: LZ_WRITE(writer, "lower = true"); break;
+    case LZ_TRIANGULAR_SOLVE: write_solve_attrs(writer, node); break;
+    case LZ_SHARD: write_shard_attrs(writer, node); break;
+    case LZ_KERNEL: write_kernel_attrs(writer, node, op); break;
+    default: break;
+  }
+}
+
+static void write_plain_op(lz_writer *writer, const lz_node *node, const ssa_list *operands) {
+  ssa_list results = {0};
+  // StableHLO also returns the generator's next state, which a counter-based stream has no use for.
+  if (node->prim == LZ_RANDOM_BITS)
+    LZ_PUSH(results, lz_ssa_new(writer, LZ_U64, lz_shape_of(node->operands[0])));
+  for (int i = 0; i < node->result_count; i++) LZ_PUSH(results, lz_ssa_of(node->results + i));
+  lz_hlo_op op = {lz_prims[node->prim].hlo_name, operands->items, operands->count, results.items,
+                  results.count};
+  lz_write_begin(writer, &op);
+  if (!lz_node_has(node, LZ_PRIM_ELEMENTWISE)) {
+    LZ_WRITE(writer, " {");
+    write_attrs(writer, node, &op);
+    LZ_WRITE(writer, "}");
+  }
+  lz_write_end(writer, &op);
+  free(results.items);
+}
+
+static void write_node(lz_writer *writer, const lz_node *node, ssa_list *operands) {
+  lz_ssa result = lz_ssa_of(node->results);
+  LZ_RESERVE(*operands, node->operand_count + 2);
+  lz_ssa *in = operands->items;
+  LZ_INVARIANT(in);
+  for (operands->count = 0; operands->count < node->operand_count; operands->count++) {
+    lz_ssa operand = lz_ssa_of(node->operands[operands->count]);
+    bool spreads = lz_node_has(node, LZ_PRIM_ELEMENTWISE);
+    in[operands->count] = spreads ? lz_write_spread(writer, operand, result.type.shape) : operand;
+  }
+  switch (node->prim) {
+    case LZ_INPUT:
+    case LZ_SCALAR: break;
+    case LZ_CONSTANT: lz_write_constant(writer, result, *(const lz_bits *)lz_node_attrs(node)); break;
+    case LZ_IOTA: lz_write_iota(writer, result, (int)node->attrs[0]); break;
+    case LZ_COMPARE:
+      lz_write_compare(writer, result, (lz_comparison)node->attrs[0], false, in[0], in[1]);
+      break;
+    case LZ_BROADCAST: lz_write_broadcast(writer, result, in[0], node->attrs); break;
+    case LZ_PAD: lz_write_pad(writer, result, in[0], in[1], lz_node_attrs(node)); break;
+    case LZ_SLICE: lz_write_slice(writer, node); break;
+    case LZ_SLICE_UPDATE: lz_write_slice_update(writer, node); break;
+    case LZ_GATHER: lz_write_gather(writer, node); break;
+    case LZ_SCATTER: lz_write_scatter(writer, node); break;
+    case LZ_REDUCE: lz_write_reduce(writer, node); break;
+    case LZ_ARG_REDUCE: lz_write_arg_reduce(writer, node); break;
+    case LZ_REDUCE_WINDOW: lz_write_reduce_window(writer, node); break;
+    case LZ_SORT: lz_write_sort(writer, node); break;
+    case LZ_ALL_REDUCE:
+    case LZ_REDUCE_SCATTER:
+    case LZ_ALL_GATHER:
+    case LZ_ALL_TO_ALL:
+    case LZ_EXCHANGE_PAIRS: lz_write_collective(writer, node); break;
+    case LZ_CUDNN_ATTENTION: lz_write_cudnn_attention(writer, node); break;
+    default: write_plain_op(writer, node, operands);
+  }
+}
+
+// Of a parameter or a result.
+static void write_boundary_attrs(lz_writer *writer, int aliased_output, bool has_sharding,
+                                 const lz_sharding *sharding) {
+  if (aliased_output < 0 && !has_sharding) return;
+  LZ_WRITE(writer, " {");
+  if (aliased_output >= 0)
+    LZ_WRITE(writer, "tf.aliasing_output = %d : i32%s", aliased_output, has_sharding ? ", " : "");
+  if (has_sharding) lz_write_sharding(writer, sharding);
+  LZ_WRITE(writer, "}");
+}
+
+static void write_signature(lz_writer *writer, const lz_program *program) {
+  // For each parameter, 1 + the output that takes its buffer.
+  int *aliased_outputs = lz_alloc((size_t)program->parameters.count * sizeof(int));
+  for (int i = 0; i < program->outputs.count; i++) {
+    if (program->outputs.items[i].donor >= 0) aliased_outputs[program->outputs.items[i].donor] = i + 1;
+  }
+  LZ_WRITE(writer, "func.func @main(");
+  for (int i = 0; i < program->parameters.count; i++) {
+    lz_ssa parameter = lz_ssa_of(program->parameters.items[i]);
+    LZ_WRITE(writer, "%s\n    ", i ? "," : "");
+    lz_write_argument(writer, &parameter);
+    write_boundary_attrs(writer, aliased_outputs[i] - 1, program->assignment.is_partitioned,
+                         program->parameters.items[i]->node->sharding);
+  }
+  LZ_WRITE(writer, ") -> (");
+  for (int i = 0; i < program->outputs.count; i++) {
+    if (i) LZ_WRITE(writer, ", ");
+    const lz_program_output *output = &program->outputs.items[i];
+    lz_write_type(writer, output->value->type);
+    write_boundary_attrs(writer, -1, output->is_pinned, output->sharding);
+  }
+  LZ_WRITE(writer, ") {\n");
+  free(aliased_outputs);
+}
+
+static bool *find_varying(const lz_graph *graph) {
+  bool *varies = lz_alloc((size_t)graph->value_count * sizeof(bool));
+  for (int i = 0; i < graph->nodes.count; i++) {
+    const lz_node *node = graph->nodes.items[i];
+    bool node_varies = lz_node_has(node, LZ_PRIM_PARAMETER);
+    for (int j = 0; j < node->operand_count; j++) node_varies |= varies[node->operands[j]->id];
+    for (int j = 0; j < node->result_count; j++) varies[node->results[j].id] = node_varies;
+  }
+  return varies;
+}
+
+lz_status lz_program_print(const lz_program *program, lz_target target, char **out_text) {
+  const lz_graph *graph = &program->graph;
+  for (int i = 0; i < graph->nodes.count; i++) {
+    const lz_node *node = graph->nodes.items[i];
+    if (node->prim == LZ_KERNEL && target != LZ_TARGET_TUNED_CPU) {
+      return lz_status_create(LZ_INTERNAL, "a portable program calls the CPU kernel %s",
+                              (const char *)node->attrs);
+    }
+  }
+  lz_writer writer = {
+      .target = target, .numerics = program->numerics, .next_id = graph->value_count, .indent = 2};
+  writer.varies = find_varying(graph);
+  ssa_list values = {0};
+  write_signature(&writer, program);
+  for (int i = 0; i < graph->nodes.count; i++) write_node(&writer, graph->nodes.items[i], &values);
+  values.count = 0;
+  for (int i = 0; i < program->outputs.count; i++)
+    LZ_PUSH(values, lz_ssa_of(program->outputs.items[i].value));
+  lz_write_op(&writer, &(lz_hlo_op){"func.return", values.items, values.count});
+  LZ_WRITE(&writer, "}\n");
+  free(values.items);
+  free(writer.varies);
+  *out_text = writer.text.items;
+  return NULL;
+}

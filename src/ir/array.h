@@ -1,0 +1,47 @@
+// A value on a device. It may not exist yet: a step's outputs are made when the step is queued, and get
+// their buffers when it is launched.
+#ifndef LZ_IR_ARRAY_H_
+#define LZ_IR_ARRAY_H_
+
+#include <stdatomic.h>
+
+#include "backends/xla/pjrt/client.h"
+
+typedef enum lz_array_state { LZ_ARRAY_PROMISED, LZ_ARRAY_READY, LZ_ARRAY_POISONED } lz_array_state;
+
+typedef struct lz_array {
+  atomic_int references;
+  // Set last, by whoever computes the array. After that the error and the shards may be read.
+  _Atomic lz_array_state state;
+  lz_status error;  // Why it is poisoned.
+  lz_client *client;
+  lz_type type;
+  const lz_sharding *sharding;  // Interned.
+  bool is_uploaded;
+  // Set if its memory is another library's. No step overwrites it, and a run that reads it holds it to its
+  // end.
+  void (*give_back)(void *lender);
+  void *lender;
+
+  // Under the device's lock:
+  int owners;                     // Who may still read it. With none, a step may overwrite it.
+  const struct lz_result *input;  // Its node in the pending graph, if any.
+
+  // A place for each of the client's devices. An array of one device fills only the first; the launcher of a
+  // partitioned step copies that to the others.
+  int shard_count;
+  lz_buffer *shards[];
+} lz_array;
+
+// A promised array with one reference and no owner.
+lz_array *lz_array_create(lz_client *client, const lz_type *type, int shard_count);
+// A ready array that takes over one buffer.
+lz_array *lz_array_adopt(lz_client *client, const lz_type *type, lz_buffer *buffer);
+// A ready array with a copy of row-major `data`.
+LZ_MUST_USE lz_status lz_array_upload(lz_client *client, int device, const lz_type *type, const void *data,
+                                      lz_array **out_array);
+// Both from any thread.
+lz_array *lz_array_retain(lz_array *array);
+void lz_array_release(lz_array *array);
+
+#endif  // LZ_IR_ARRAY_H_

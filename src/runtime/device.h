@@ -1,0 +1,43 @@
+// A device: its pending work, the lock on it, and the ending of steps.
+#ifndef LZ_RUNTIME_DEVICE_H_
+#define LZ_RUNTIME_DEVICE_H_
+
+#include "runtime/caps.h"
+#include "runtime/history.h"
+#include "runtime/launcher.h"
+
+typedef struct lz_device {
+  lz_client *client;
+  lz_cache *cache;
+  lz_launcher *launcher;
+  _Atomic int64_t step_count, uncapped_step_count;
+  bool is_capture;  // It only records, and has no cache or launcher.
+
+  // Guards what follows, and every storage of the device. Never held across a host callback.
+  pthread_mutex_t mutex;
+  lz_recording recording;
+  lz_numerics numerics;  // The strictest that a pending operator asked for.
+  lz_history history;
+  lz_caps caps;
+  lz_plan plan;
+} lz_device;
+
+LZ_MUST_USE lz_status lz_device_init(lz_device *device, int index, lz_client *client, lz_cache *cache);
+
+static inline void lz_device_lock(lz_device *device) { pthread_mutex_lock(&device->mutex); }
+static inline void lz_device_unlock(lz_device *device) { pthread_mutex_unlock(&device->mutex); }
+
+// Bracket the recording of an operator. Beginning takes the lock, after ending the step if it is over a cap.
+LZ_MUST_USE lz_status lz_device_begin_op(lz_device *device, uint64_t signature);
+void lz_device_end_op(lz_device *device, const char *op, lz_form form);
+
+// These take the lock themselves.
+// From now on XLA divides the steps of this device, the first, among all of the client's.
+void lz_device_partition(lz_device *device);
+LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// Queues a step of the pending checks alone, if there are any.
+LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
+LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
+                                         const int64_t *data_strides);
+
+#endif  // LZ_RUNTIME_DEVICE_H_

@@ -1,0 +1,30 @@
+// Each device has a thread that runs its jobs in order, so that the next step is recorded meanwhile even
+// where launching blocks, as it does on CUDA. Thread-safe.
+#ifndef LZ_RUNTIME_LAUNCHER_H_
+#define LZ_RUNTIME_LAUNCHER_H_
+
+#include "runtime/job.h"
+#include "tensor/transfer.h"
+
+typedef struct lz_launcher lz_launcher;
+
+// Lasts as long as its client.
+LZ_MUST_USE lz_status lz_launcher_create(lz_client *client, int device, lz_launcher **out_launcher);
+
+// Takes over the job. Never waits.
+void lz_launcher_submit(lz_launcher *launcher, lz_job *job);
+bool lz_launcher_is_idle(lz_launcher *launcher);
+
+// The first error of the finished jobs that nobody has been told of.
+LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher);
+
+// These wait, so hold no lock. They fail only when interrupted.
+// Until another job would not put the host too far ahead of the device.
+LZ_MUST_USE lz_status lz_launcher_await_room(lz_launcher *launcher);
+// Until the jobs submitted so far have finished.
+LZ_MUST_USE lz_status lz_launcher_await_all(lz_launcher *launcher);
+// A read that has ended a step counts as a sync even if that step is already done.
+LZ_MUST_USE lz_status lz_launcher_await_snapshot(lz_launcher *launcher, const lz_snapshot *snapshot,
+                                                 bool has_ended_step);
+
+#endif  // LZ_RUNTIME_LAUNCHER_H_
