@@ -258,6 +258,7 @@ typedef enum lz_target {
   LZ_TARGET_TUNED_CPU,  // With calls to Lazuli's CPU kernels.
   LZ_TARGET_CUDA,       // With calls to cuDNN, and PyTorch's precision for convolutions.
   LZ_TARGET_TPU,        // Plain StableHLO, without what a TPU refuses.
+  LZ_TARGET_XLA_CPU,    // Plain StableHLO, without what XLA's CPU backend gets wrong.
 } lz_target;
 
 // The StableHLO that would compute the tensors. Nothing runs. Release the text with lz_string_release.

@@ -90,6 +90,7 @@ static lz_status start(void) {
   is_tuned &= lz_client_is_cpu(runtime.client);
   if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));
   lz_target target = lz_client_is_cuda(runtime.client) ? LZ_TARGET_CUDA : LZ_TARGET_PORTABLE;
+  if (lz_client_is_cpu(runtime.client)) target = LZ_TARGET_XLA_CPU;
   if (lz_client_is_tpu(runtime.client)) {
     target = LZ_TARGET_TPU;
     lz_tpu_set_target(true);
