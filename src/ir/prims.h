@@ -113,6 +113,7 @@ enum {
   X(ALL_TO_ALL, all_to_all, "stablehlo.all_to_all", collective, ANY, PLAIN) \
   X(EXCHANGE_PAIRS, exchange_pairs, "stablehlo.collective_permute", exchange_pairs, ANY, PLAIN) \
   X(CUDNN_ATTENTION, cudnn_attention, "stablehlo.custom_call", cudnn_attention, FLOAT, DECLARED) \
+  X(BARRIER, barrier, "stablehlo.optimization_barrier", barrier, ANY, DECLARED) \
   X(KERNEL, kernel, "stablehlo.custom_call", kernel, ANY, DECLARED)
 
 #define LZ_COMPOSITE_PRIMS(X) \
@@ -158,6 +159,7 @@ extern const lz_prim_info lz_prims[LZ_PRIM_COUNT];
 // BROADCAST: where each operand dimension goes. TRANSPOSE: the permutation. REVERSE: lz_axes.
 // SHARD: the lz_axes that XLA may split further. MUL, DIV: none, or one word if made by lz_fusible.
 // MATMUL: none, or for the tuned kernel, which then must take it, the `part_depth` of an lz_gemm.
+// BARRIER: none. Its results are its operands. Only XLA's passes make one, so no other backend sees it.
 // PAD, SLICE, SLICE_UPDATE and REDUCE_WINDOW have one struct for each dimension.
 
 typedef enum lz_comparison { LZ_EQ, LZ_NE, LZ_LT, LZ_LE, LZ_GT, LZ_GE } lz_comparison;

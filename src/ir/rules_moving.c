@@ -59,6 +59,12 @@ void lz_reverse_rule(lz_node *node) {
 
 void lz_shard_rule(lz_node *node) { lz_reverse_rule(node); }
 
+void lz_barrier_rule(lz_node *node) {
+  LZ_REQUIRE(node, lz_node_takes(node, node->result_count, 0));
+  for (int i = 0; i < node->operand_count; i++)
+    LZ_REQUIRE(node, lz_type_equal(node->operands[i]->type, node->results[i].type));
+}
+
 void lz_concat_rule(lz_node *node) {
   LZ_REQUIRE(node, node->operand_count > 0 && node->attr_count == 1 && lz_node_has_one_dtype(node));
   lz_shape shape = lz_shape_of(node->operands[0]);
