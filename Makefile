@@ -15,11 +15,10 @@ CLANG_TIDY ?= clang-tidy-14
 # To check only some: make lint-c C_FILES="src/base/hash.c"
 C_FILES ?= $(shell find adapter bench examples include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.inc' 2>/dev/null)
 CONFIGURE_TESTS := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DLAZULI_TESTS=ON
-DEVICE_TESTS := $(addprefix tests/test_,$(addsuffix .py,cuda workloads opinfo aliasing aliasing_random moving_windows \
-  self_writes))
+DEVICE_TESTS := tests/tensor tests/backends/xla/test_cuda.py tests/models/test_workloads.py tests/ops/test_opinfo.py
 # Those that depend most on torch's own code.
-QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,binding aliasing fallback api api_amp api_transfer steps compile \
-  copies patches))
+QUICK_TESTS := $(addprefix tests/,$(addsuffix .py,$(addprefix adapter/test_,binding copies fallback) \
+  $(addprefix api/test_,api amp compile patches transfer) runtime/test_steps tensor/test_aliasing))
 # Workers share the cores, so torch's idle threads must not spin.
 TEST_ENV := OMP_WAIT_POLICY=passive
 TWO_WORKERS := --numprocesses 2 --dist loadgroup
@@ -167,4 +166,4 @@ opinfo: build
 
 # Builds the distributions and installs them with pip, so it needs the package index.
 test-install: build
-	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --noconftest -m install tests/test_install.py tests/test_install_c.py
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --noconftest -m install tests/packaging

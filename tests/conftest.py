@@ -13,7 +13,7 @@ os.environ["LAZULI_DISK_CACHE_MIB"] = "0"
 if not os.environ.get("PJRT_DEVICE"):
     os.environ["PJRT_DEVICE"] = "CPU"
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support.harness")
 
 
 def pytest_addoption(parser):

@@ -7,8 +7,8 @@ import itertools
 import random
 from collections.abc import Callable
 
-import harness
 import torch
+from support import harness
 
 import torch_xla
 import torch_xla.runtime as xr

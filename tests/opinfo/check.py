@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 
-import harness
 import torch
+from support import harness
 
 import torch_xla
 from opinfo import cases

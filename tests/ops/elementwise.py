@@ -1,7 +1,7 @@
 """Checks of many elementwise functions in one program, which spares a compile for each."""
 
 import torch
-from harness import assert_matches_cpu, count_compiles, special_values
+from support.harness import assert_matches_cpu, count_compiles, special_values
 
 import torch_xla
 

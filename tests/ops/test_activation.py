@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from elementwise import assert_each_matches_cpu, assert_one_program
-from harness import assert_matches_cpu, assert_same_error, randn, special_values
+from support.harness import assert_matches_cpu, assert_same_error, randn, special_values
 from torch import nn
 
 ACTIVATIONS = [

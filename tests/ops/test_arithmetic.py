@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, assert_one_program, special_pairs
-from harness import assert_matches_cpu, assert_same_error, rand, randint, randn, special_values
+from support.harness import assert_matches_cpu, assert_same_error, rand, randint, randn, special_values
 
 truncated = functools.partial(torch.div, rounding_mode="trunc")
 floored = functools.partial(torch.div, rounding_mode="floor")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_cpu, assert_same_error, randn
+from support.harness import assert_matches_cpu, assert_same_error, randn
 from torch import nn
 
 SECOND_QUERY_SEES_NOTHING = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]]).bool()

@@ -3,7 +3,7 @@ import operator
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, special_pairs
-from harness import randn
+from support.harness import randn
 
 LOGICAL = [torch.logical_and, torch.logical_or, torch.logical_xor, lambda a, _: a.logical_not()]
 BITWISE = [operator.and_, operator.or_, operator.xor, lambda a, _: ~a, lambda a, _: torch.bitwise_or(1, a)]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, assert_one_program, special_pairs
-from harness import assert_matches_cpu, assert_same_error, randn, special_values
+from support.harness import assert_matches_cpu, assert_same_error, randn, special_values
 
 RELATIONS = [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge]
 EXTREMES = [torch.maximum, torch.minimum, torch.fmax, torch.fmin, torch.clamp_min, torch.clamp_max]

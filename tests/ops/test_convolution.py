@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_cpu, assert_same_error, randn
+from support.harness import assert_matches_cpu, assert_same_error, randn
 from torch import nn
 
 # float64 always takes the plain forms, so these rows test those. The tuned kernels have their own tests.

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, randn
+from support.harness import assert_matches_cpu, randn
 from torch import inf, nan
 
 SUMS = [lambda x: x.cumsum(0), lambda x: x.cumsum(-1, dtype=torch.float64)]

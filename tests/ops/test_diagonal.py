@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, assert_one_program
-from harness import DEVICE, assert_matches_cpu, assert_same_error, randn, special_values
+from support.harness import DEVICE, assert_matches_cpu, assert_same_error, randn, special_values
 
 
 @pytest.mark.parametrize("x", [randn(2, 3, 5), special_values().view(3, 3), randn(4, 2, dtype=torch.int8)])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, special_pairs
-from harness import assert_matches_cpu, rand, randn, special_values
+from support.harness import assert_matches_cpu, rand, randn, special_values
 
 
 def named(names):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_one_program
-from harness import DEVICE, assert_matches_cpu, assert_same_error, randn
+from support.harness import DEVICE, assert_matches_cpu, assert_same_error, randn
 from torch import inf, nan
 
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import assert_matches_cpu, randn
+from support.harness import assert_matches_cpu, randn
 
 REAL, COMPLEX = randn(3, 4, 2, 5), randn(3, 4, 2, 5, dtype=torch.complex64)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, assert_same_error, randn
+from support.harness import assert_matches_cpu, assert_same_error, randn
 
 # No two of these name the same element.
 ROWS, COLUMNS = torch.tensor([[2], [-3]]), torch.tensor([3, -3, 0])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_cpu, assert_same_error, rand, randn
+from support.harness import assert_matches_cpu, assert_same_error, rand, randn
 
 ROWS = {
     "nearest, doubling": ((3, 4), {"scale_factor": 2}),

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, assert_same_error, rand, randint, randn
+from support.harness import assert_matches_cpu, assert_same_error, rand, randint, randn
 from torch import inf
 
 

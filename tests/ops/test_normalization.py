@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_cpu, assert_same_error, count_compiles, rand, randn
+from support.harness import assert_matches_cpu, assert_same_error, count_compiles, rand, randn
 from torch import nn
 
 

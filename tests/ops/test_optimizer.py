@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import assert_close, assert_matches_cpu, count_compiles, no_fallback, randn
+from support.harness import assert_close, assert_matches_cpu, count_compiles, no_fallback, randn
 from torch import nn, optim
 
 import torch_xla

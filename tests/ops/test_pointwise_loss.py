@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, assert_same_error, rand, randn
+from support.harness import assert_matches_cpu, assert_same_error, rand, randn
 
 REGRESSION = [
     F.mse_loss,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_matches_cpu, assert_same_error, rand, randint, randn
+from support.harness import assert_matches_cpu, assert_same_error, rand, randint, randn
 
 
 def awkward(*shape):

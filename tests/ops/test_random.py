@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same_error, count_compiles, no_fallback, randn
+from support.harness import assert_same_error, count_compiles, no_fallback, randn
 from torch import distributions
 from torch.utils.checkpoint import checkpoint
 

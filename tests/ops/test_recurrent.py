@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import assert_matches_cpu, randn
+from support.harness import assert_matches_cpu, randn
 from torch import nn
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, assert_same_error, rand, randn
+from support.harness import assert_matches_cpu, assert_same_error, rand, randn
 from torch import inf, nan
 
 import lazuli.runtime

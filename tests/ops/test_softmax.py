@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu
-from harness import assert_same_error, randn
+from support.harness import assert_same_error, randn
 from torch import inf, nan
 
 FUNCTIONS = [

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import assert_matches_cpu, assert_same_error, randn
+from support.harness import assert_matches_cpu, assert_same_error, randn
 
 
 def dominant(*shape, dtype=torch.float64):

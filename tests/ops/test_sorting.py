@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu
-from harness import assert_matches_cpu, assert_same_error, randn, special_values
+from support.harness import assert_matches_cpu, assert_same_error, randn, special_values
 
 SORTS = [
     lambda x: x.sort(stable=True),

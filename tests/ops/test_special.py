@@ -1,7 +1,7 @@
 import pytest
 import torch
 from elementwise import assert_each_matches_cpu, special_pairs
-from harness import rand, special_values
+from support.harness import rand, special_values
 from torch import special
 
 UNARY = [

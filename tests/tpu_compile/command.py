@@ -19,10 +19,10 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import harness
 import mock_tpu
 import torch
 from opinfo import workers
+from support import harness
 from torch.autograd import profiler_legacy
 
 import torch_xla.runtime as xr

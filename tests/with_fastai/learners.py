@@ -1,9 +1,9 @@
 """Small learners over made-up data, and what the fastai tests compare."""
 
-import jobs
 import numpy as np
 import torch
 from fastai.vision import all as fa
+from support import jobs
 from torch import nn
 
 import torch_xla.debug.metrics as met

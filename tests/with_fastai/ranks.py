@@ -6,7 +6,6 @@ PYTHONPATH=tests CPU_NUM_DEVICES=2 python tests/with_fastai/ranks.py FOLDER
 import os
 import sys
 
-import jobs
 import learners
 import pytest
 import torch
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from fastai.text.data import LMDataLoader
 from fastai.vision import all as fa
 from learners import BATCH, assert_same, loaders, small
+from support import jobs
 from torch.utils.data import DataLoader, DistributedSampler
 
 import torch_xla.core.xla_model as xm

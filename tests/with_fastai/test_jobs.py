@@ -3,8 +3,8 @@
 import functools
 import pathlib
 
-import jobs
 import pytest
+from support import jobs
 
 SCRIPT = pathlib.Path(__file__).with_name("ranks.py")
 CHECKS = jobs.checks_in(SCRIPT)

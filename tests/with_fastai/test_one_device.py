@@ -1,11 +1,11 @@
 """`learn.to_xla()` in one process, against the same learner on the CPU."""
 
-import jobs
 import learners
 import pytest
 import torch
 from fastai.vision import all as fa
 from learners import assert_same, compiles, small
+from support import jobs
 
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met

@@ -1,0 +1,237 @@
+"""Every name that scripts and libraries of any era use, and the behaviour of the smaller ones."""
+
+import copy
+import importlib
+import importlib.metadata
+import inspect
+import operator
+import re
+
+import psutil
+import pytest
+import torch
+from support.harness import randn
+from torch import nn
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.parallel_loader as pl
+import torch_xla.utils.utils as xu
+from torch_xla import _devices
+from torch_xla._internal import tpu
+from torch_xla.experimental import custom_kernel
+from torch_xla.experimental.scan import scan
+from torch_xla.experimental.scan_layers import scan_layers
+from torch_xla.test import test_utils
+
+# By module. Where parameters are given, the function has at least those, in that order.
+NAMES = {
+    "": """__version__ device(index) devices real_devices device_count sync(wait,reset_scope) step
+        compile(f,full_graph,name,max_different_graphs,custom_compile_options)
+        launch(fn,args,start_method,debug_single_process) manual_seed(seed,device)
+        save_as_stablehlo save_torch_model_as_stablehlo
+        _XLAC._xla_metrics_report _XLAC._xla_get_tensor_id""",
+    ".core.xla_model": """xla_device(n,devkind) get_xla_supported_devices(devkind,max_devices)
+        xrt_world_size(defval) get_ordinal(defval) get_local_ordinal is_master_ordinal(local)
+        master_print(args,fd,local,flush) set_replication(device,devices) mark_step(wait,reset_scope)
+        wait_device_ops(devices) add_step_closure(closure,args,run_async)
+        optimizer_step(optimizer,barrier,optimizer_args,groups,pin_layout)
+        reduce_gradients(optimizer,groups,pin_layout) _fetch_gradients(optimizer)
+        all_reduce(reduce_type,inputs,scale,groups,pin_layout)
+        REDUCE_SUM REDUCE_MUL REDUCE_MIN REDUCE_MAX REDUCE_AND REDUCE_OR
+        all_gather(value,dim,groups,output,pin_layout)
+        reduce_scatter(reduce_type,input,scale,scatter_dim,shard_count,groups,output)
+        collective_broadcast(tensors,root_ordinal,groups,pin_layout) broadcast_master_param(model)
+        rendezvous(tag,payload,replicas) mesh_reduce(tag,data,reduce_fn)
+        save(data,file_or_path,master_only,global_master) _maybe_convert_to_cpu(data,convert)
+        send_cpu_data_to_device(datas,device,input_sharding) get_rng_state(device) set_rng_state(seed,device)
+        get_memory_info(device) RateTracker(smooth_factor) RateTracker.add RateTracker.rate
+        RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)""",
+    ".stablehlo": """exported_program_to_stablehlo(exported_model,options)
+        save_as_stablehlo(exported_model,stablehlo_dir,options)
+        save_torch_model_as_stablehlo(torchmodel,args,path,options)
+        StableHLOExportOptions(include_human_readable_text,override_tracing_arguments,override_tracing_kwargs)
+        StableHLOGraphModule.evaluate(self,method_name,args) StableHLOGraphModule.load(directory_path)
+        StableHLOGraphModule.save(self,directory_path,options)
+        StableHLOGraphModule.get_stablehlo_text(self,method_name)
+        StableHLOGraphModule.get_stablehlo_bytecode(self,method_name)""",
+    ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
+        using_pjrt use_spmd(auto) initialize_cache(path,readonly)""",
+    ".core.functions": "all_gather(value,dim)",
+    ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
+        ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
+    ".distributed.xla_multiprocessing": """spawn(fn,args,nprocs,join,daemon,start_method) MpModelWrapper.to
+        MpSerialExecutor.run""",
+    ".distributed.data_parallel": "DataParallel(network,device_ids) Context.getattr_or",
+    ".utils.utils": """SampleGenerator(data,sample_count)
+        FnDataGenerator(func,batch_size,gen_tensor,dims,count)
+        getenv_as(name,type,defval) as_list(t)""",
+    ".debug.metrics": """metrics_report counter_names counter_value(name) metric_data(name)
+        short_metrics_report clear_all executed_fallback_ops""",
+    ".debug.profiler": "start_server(port,only_on_master) Trace(name) StepTrace(name) trace_detached",
+    ".test.test_utils": """now get_summary_writer(logdir) close_summary_writer
+        write_to_summary(summary_writer,global_step,dict_to_write,write_xla_metrics)
+        print_training_update(device,step,loss,rate,global_rate,epoch,summary_writer)
+        print_test_update(device,accuracy,epoch,step)""",
+    ".amp": "autocast(device,enabled,dtype,cache_enabled) GradScaler syncfree.AdamW",
+    ".utils.checkpoint": "checkpoint(function,args,use_reentrant)",
+    ".distributed.xla_backend": "ProcessGroupXla",
+    ".distributed.fsdp": """XlaFullyShardedDataParallel checkpoint_module
+        consolidate_sharded_model_checkpoints
+        wrap.size_based_auto_wrap_policy wrap.transformer_auto_wrap_policy""",
+    ".distributed.spmd": """Mesh(device_ids,mesh_shape,axis_names) mark_sharding(t,mesh,partition_spec)
+        ShardingSpec(mesh,partition_spec,minibatch) set_global_mesh get_global_mesh xla_distribute_tensor
+        xla_distribute_module""",
+    ".core.dynamo_bridge": "extract_compiled_graph",
+    "._internal.tpu": "num_available_devices get_tpu_env",
+    ".experimental": "eager_mode(enable)",
+    ".experimental.tpu": "version",
+    ".experimental.pjrt": "using_pjrt broadcast_master_param",
+    ".experimental.scan": "scan(fn,init,xs)",
+    ".experimental.scan_layers": "scan_layers(layers,input_data)",
+    ".experimental.custom_kernel": "flash_attention(q,k,v,causal)",
+    ".experimental.spmd_fully_sharded_data_parallel": "SpmdFullyShardedDataParallel(module,mesh)",
+    ".core.xla_env_vars": "HOST_ORDINAL",
+    "_py.xla_model": """
+        XlaModel(model,inputs,target,loss_fn,num_cores,devices,loader_prefetch,full_conv_precision)
+        XlaModel.train(self,samples_loader,optimizer,batch_size,log_interval,log_fn,metrics_debug)
+        XlaModel.test(self,samples_loader,eval_fn,batch_size,log_fn) convert_to_tensors as_list
+        update_optimizer_state category_eval_fn(loss_fn) get_log_fn(logdir,custom_log_fn) RateTracker""",
+    "_py.utils": """SampleGenerator(data,target,sample_count)
+        FnDataGenerator(func,batch_size,gen_tensor,dim,count)""",
+}
+
+
+@pytest.mark.parametrize("suffix", NAMES)
+def test_names_and_parameters(suffix):
+    module = importlib.import_module(f"torch_xla{suffix}")
+    for name, listed in re.findall(r"([\w.]+)(?:\((.*?)\))?", NAMES[suffix]):
+        found, parameters = operator.attrgetter(name)(module), listed.split(",")
+        assert not listed or list(inspect.signature(found).parameters)[: len(parameters)] == parameters, name
+
+
+def test_its_metadata_is_found_only_by_name():
+    assert importlib.metadata.version("torch_xla") == importlib.metadata.version("torch-xla") == "2.9.0"
+    assert "torch_xla" not in {found.name for found in importlib.metadata.distributions()}
+
+
+def test_a_tpu_means_the_configured_device_with_one_notice(capsys):
+    _devices._notice_once.cache_clear()
+    assert xm.xla_device(devkind="CPU") == _devices.resolve(":0") and not capsys.readouterr().err
+    assert xm.xla_device(devkind="TPU") == _devices.resolve("TPU:0") == torch.device("xla:0")
+    assert (xm.xla_real_devices(["TPU:0"]), xm.xla_device_hw("xla")) == (["CPU:0"], "CPU")
+    assert capsys.readouterr().err.count("runs on the configured one, CPU") == 1
+
+
+def test_lightning_is_told_of_devices_only_on_request(monkeypatch):
+    monkeypatch.delenv("PJRT_DEVICE", raising=False), monkeypatch.setenv("CPU_NUM_DEVICES", "3")
+    assert tpu.num_available_devices() == 0
+    monkeypatch.setenv("PJRT_DEVICE", "CPU"), monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+    assert (tpu.num_available_devices(), tpu.version()) == (3, 5)
+    monkeypatch.delenv("TPU_ACCELERATOR_TYPE")
+    with pytest.raises(OSError, match="no TPU"):
+        tpu.version()
+
+
+def test_tensor_ids_follow_storages():
+    x, identify = torch.ones(4, device="xla"), torch_xla._XLAC._xla_get_tensor_id
+    copied = x.clone()
+    assert identify(x) == identify(x.detach()[1:]) != identify(copied)
+    with pytest.raises(AttributeError, match="does not implement"):
+        torch_xla._XLAC._xla_anything_else()
+
+
+def test_memory_info_is_that_of_the_process():
+    found, used, total = (
+        xm.get_memory_info("xla"),
+        psutil.Process().memory_info().rss,
+        psutil.virtual_memory().total,
+    )
+    assert (found["bytes_used"], found["kb_free"] * 1024) == pytest.approx((used, total - used), rel=0.05)
+    assert (
+        found["bytes_used"]
+        <= found["peak_bytes_used"]
+        < found["bytes_limit"]
+        == found["kb_total"] * 1024
+        == total
+    )
+
+
+def test_fake_data_and_a_fixed_batch_size():
+    pairs = xu.FnDataGenerator(lambda x: x * 2, 3, torch.ones, [2], count=2)
+    assert [y.tolist() for _ in range(2) for _, y in pairs] == [[[2, 2]] * 3] * 4 and xu.as_list(1) == [1]
+    batches = [(torch.zeros(size), "name") for size in (3, 3, 2, 3)]
+    for loader in (
+        pl.ParallelLoader(batches, ["xla"], 0, True),
+        pl.ParallelLoader(batches, ["xla"], fixed_batch_size=True),
+    ):
+        assert len(list(loader.per_device_loader("xla"))) == 2
+
+
+def test_progress_lines_and_summaries(capsys):
+    class Writer(dict):
+        def add_scalar(self, name, value, step):
+            self[name] = (value, step)
+
+    writer = Writer()
+    test_utils.print_training_update("xla:0", 7, torch.tensor(0.5).to("xla"), 10, 20, 1, writer)
+    test_utils.print_test_update("xla:0", 91.256, epoch=1)
+    assert re.sub(r"\d\d:\d\d:\d\d", "now", capsys.readouterr().out).splitlines() == [
+        "| Training Device=xla:0/0 Epoch=1 Step=7 Loss=0.50000 Rate=10.00 GlobalRate=20.00 Time=now",
+        "| Test Device=xla:0/0 Epoch=1 Accuracy=91.26 Time=now",
+    ]
+    torch_xla.sync(), test_utils.write_to_summary(writer, 8, {"accuracy": 3}, write_xla_metrics=True)
+    assert (writer["examples/sec"], writer["accuracy"]) == ((10, 7), (3, 8)) and writer["MarkStep__Value"][
+        0
+    ] > 0
+
+
+def test_scan_with_a_body_that_writes_in_place():
+    def body(carry, row):
+        total, same = carry
+        total.mul_(2).add_(row.neg_())
+        return (total, total), (total, same)
+
+    start, rows = torch.ones(1, device="xla"), torch.tensor([[1.0], [3.0], [4.0]], device="xla")
+    (last, _), (totals, earlier) = scan(body, (start, start), rows)
+    assert (last.item(), totals.flatten().tolist(), earlier.flatten().tolist()) == (
+        -6,
+        [1, -1, -6],
+        [1, 1, -1],
+    )
+    assert (start.item(), rows.flatten().tolist()) == (1, [1, 3, 4])
+
+
+def test_scan_layers_unpacks_a_tuple_and_nothing_else():
+    assert scan_layers([lambda a, b: (b, a + b)] * 4, (0, 1)) == (3, 5)
+    assert scan_layers([lambda pair: pair[::-1]] * 3, [0, 1]) == [1, 0]
+
+
+def test_scan_and_scan_layers():
+    xs = torch.tensor([1.0, 2, 3]).to("xla").requires_grad_()
+    carry, ys = scan(lambda carry, x: (carry * x["a"], (carry, None)), torch.tensor(2.0).to("xla"), {"a": xs})
+    carry.backward()
+    assert (carry.item(), ys[0].tolist(), ys[1], xs.grad.tolist()) == (12, [2, 2, 4], None, [12, 6, 4])
+    with pytest.raises(ValueError, match=r"\[2, 3\]"):
+        scan(print, 0, (xs, xs[1:]))
+    layers, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), randn(2)
+    torch.testing.assert_close(scan_layers(copy.deepcopy(layers).to("xla"), x.to("xla")).cpu(), layers(x))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_flash_attention(is_masked):
+    (q, k, v), bias, segments = (
+        randn(3, 1, 2, 4, 8),
+        randn(1, 2, 4, 4) * is_masked,
+        torch.tensor([[0, 0, 1, 1]]) * is_masked,
+    )
+    is_seen = (segments.t() == segments).tril()
+    expected = ((q @ k.mT + bias) * 0.5).masked_fill(~is_seen, -torch.inf).softmax(-1) @ v
+    extras = {"ab": bias, "q_segment_ids": segments, "kv_segment_ids": segments} if is_masked else {}
+    extras = {name: tensor.to("xla") for name, tensor in extras.items()}
+    actual = custom_kernel.flash_attention(
+        q.to("xla"), k.to("xla"), v.to("xla"), True, sm_scale=0.5, **extras
+    )
+    torch.testing.assert_close(actual.cpu(), expected)
+    with pytest.raises(AttributeError, match="Pallas"):
+        custom_kernel.paged_attention()

@@ -1,0 +1,36 @@
+"""The StableHLO of a few programs, so that a refactor shows whether it changes generated code.
+
+After a change that is meant, run with LAZULI_UPDATE_GOLDEN=1 and read the diff.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lazuli.runtime
+
+
+def linear(new):
+    return F.linear(new(2, 3), new(4, 3), new(4)).relu() * 0.5
+
+
+def slices(new):
+    images = new(2, 3, 8, 8)
+    images[:, :, 1:4, 2:3] += new(3, 1, 1)
+    return images.permute(0, 2, 3, 1)[..., ::2]
+
+
+def convolution(new):
+    return F.conv2d(new(1, 4, 5, 5), new(6, 2, 3, 3), stride=2, padding=1, groups=2).sum((2, 3))
+
+
+@pytest.mark.parametrize("program", [linear, slices, convolution])
+def test_portable_text(program):
+    text = lazuli.runtime.stablehlo([program(lambda *shape: torch.zeros(shape).to("xla"))])
+    path = Path(__file__).with_name("golden") / f"{program.__name__}.mlir"
+    if os.environ.get("LAZULI_UPDATE_GOLDEN"):
+        path.write_text(text)
+    assert text == path.read_text()

@@ -1,0 +1,268 @@
+"""Choosing and starting a device, with made-up TPU chips and the mock of libtpu."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import mock_tpu
+import pytest
+import torch
+from support import TESTS, devices, jobs
+
+import lazuli
+import torch_xla
+import torch_xla.runtime as xr
+from lazuli import _cuda, _plugins
+from lazuli.tpu import chips, variables
+from torch_xla._internal import tpu
+from torch_xla.distributed import xla_multiprocessing as xmp
+
+TWO_HOSTS = {
+    "TPU_WORKER_HOSTNAMES": "first,second",
+    "TPU_WORKER_ID": "1",
+    "TPU_HOST_BOUNDS": "1,1,2",
+    "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
+}
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Makes a host that has these chips and variables, and no plugin."""
+    for name in [name for name in os.environ if "TPU_" in name or name.startswith("PJRT_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(_cuda, "_DEVICE_FILES", tmp_path / "dev")
+
+    def make(count, model=mock_tpu.V5E, **given):
+        monkeypatch.setattr(chips, "_PCI_DEVICES", mock_tpu.make_sysfs(tmp_path / "pci", count, model))
+        monkeypatch.setattr("sys.path", [str(tmp_path)])
+        for name, value in given.items():
+            monkeypatch.setenv(name, value)
+
+    return make
+
+
+# ---- Choosing ----
+
+
+@pytest.mark.parametrize(("count", "is_installed", "chosen"), [(4, 1, "TPU"), (4, 0, "CPU"), (0, 1, "CPU")])
+def test_the_tpu_is_the_default_only_with_chips_and_its_plugin(host, tmp_path, count, is_installed, chosen):
+    host(count)
+    if is_installed:
+        (tmp_path / "libtpu").mkdir(), (tmp_path / "libtpu/libtpu.so").touch()
+    assert _plugins.platform() == chosen
+    assert tpu.num_available_devices() == (count if chosen == "TPU" else 0)
+
+
+def test_chips_tell_their_generation(host):
+    host(4, mock_tpu.V4)
+    assert (chips.count(), tpu.version()) == (4, 4)
+
+
+def test_libtpu_is_not_loaded_for_another_device(host, tmp_path):
+    (tmp_path / "libtpu.so").touch()
+    host(0, PJRT_DEVICE="CPU", PJRT_LIBRARY_PATH=str(tmp_path / "libtpu.so"))
+    with pytest.raises(RuntimeError, match=r"PJRT_DEVICE is CPU, but .* is for a TPU"):
+        _plugins.find_plugin()
+
+
+# ---- libtpu's variables ----
+
+
+def test_a_rank_gets_one_chip_and_every_address(host):
+    host(4, **TWO_HOSTS)
+    assert variables.for_rank(local_rank=2, local_size=4, size=8) == {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "2,2,2",
+        "CLOUD_TPU_TASK_ID": "6",
+        "TPU_PROCESS_ADDRESSES": "first:8476,first:8477,first:8478,first:8479,"
+        "second:8476,second:8477,second:8478,second:8479",
+        "TPU_PROCESS_PORT": "8478",
+        "TPU_VISIBLE_CHIPS": "2",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+
+
+def test_visible_chips_take_a_host_out_of_its_slice(host):
+    host(4, **TWO_HOSTS, TPU_VISIBLE_CHIPS="2,3")
+    second = variables.for_rank(1, 2, 2)
+    assert (second["TPU_VISIBLE_CHIPS"], second["TPU_PROCESS_BOUNDS"]) == ("3", "1,2,1")
+    assert second["TPU_PROCESS_ADDRESSES"] == "localhost:8476,localhost:8477"
+    assert variables.for_lone_process() == {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+    }
+
+
+def test_the_halves_of_a_v7_are_a_fourth_dimension(host):
+    host(8, mock_tpu.V7)
+    assert variables.for_rank(0, 8, 8)["TPU_PROCESS_BOUNDS"] == "2,2,1,2"
+
+
+def test_a_users_flags_replace_those_for_speed(host):
+    host(4, LIBTPU_INIT_ARGS="--mine=1")
+    assert variables.for_compiler(4) == {
+        "LIBTPU_INIT_ARGS": "--mine=1 --xla_tpu_use_enhanced_launch_barrier=false",
+        "TPU_MEGACORE": "megacore_dense",
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes", "message"),
+    [
+        ({}, (2, 2), "2 ranks for 4 TPU chips"),
+        ({}, (4, 8), "(?s)asks no metadata server.*TPU_WORKER_HOSTNAMES.*TPU_WORKER_ID"),
+        ({"TPU_ACCELERATOR_TYPE": "v4-16"}, (4, 4), "spans several TPU hosts"),
+        ({"TPU_VISIBLE_CHIPS": "0,4"}, (2, 2), "distinct chips from 0 to 3"),
+        ({"TPU_VISIBLE_CHIPS": "0,1,2"}, (3, 3), "Set TPU_CHIPS_PER_HOST_BOUNDS"),
+        (TWO_HOSTS, (4, 12), "12 ranks, but the TPU has 2 hosts with 4 chips"),
+        (TWO_HOSTS | {"TPU_WORKER_ID": "2"}, (4, 8), "TPU_WORKER_ID is '2'"),
+        (TWO_HOSTS | {"TPU_HOST_BOUNDS": "1,2"}, (4, 8), "three positive numbers"),
+        (TWO_HOSTS | {"TPU_HOST_BOUNDS": "1,2,2"}, (4, 8), "TPU_HOST_BOUNDS has 4 hosts"),
+        (TWO_HOSTS | {"TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1"}, (4, 8), "this host uses 4 chips"),
+    ],
+)
+def test_a_job_that_does_not_fit_the_tpu_is_refused(host, given, sizes, message):
+    host(4, **given)
+    with pytest.raises(RuntimeError, match=message):
+        variables.for_rank(0, *sizes)
+
+
+def test_one_process_cannot_span_hosts(host):
+    host(4, **TWO_HOSTS)
+    with pytest.raises(RuntimeError, match="one process cannot span them"):
+        variables.for_lone_process()
+
+
+# ---- Starting, each time in a new process ----
+
+
+def check_start():
+    """Notes what the start said, and then the platform or the error."""
+    mock_tpu.use_chips()
+    _plugins._PLATFORMS["TPU"] = _plugins._PLATFORMS["TPU"]._replace(libraries=())  # Never the real one.
+    with (mock_tpu.own_folder() / "said").open("w") as said, contextlib.redirect_stderr(said):
+        try:
+            assert (torch.arange(3, device="xla") * 2).tolist() == [0, 2, 4]
+            print(xr.device_type(), len(torch_xla.devices()), file=said)
+        except RuntimeError as error:
+            print(error, file=said)
+
+
+def check_spawning_after_the_start():
+    mock_tpu.use_chips()
+    torch.ones(1, device="xla")
+    with pytest.raises(RuntimeError, match="this process holds the TPU"):
+        xmp.spawn(print)
+
+
+def run_check(name, folder, count, **given):
+    environment = mock_tpu.host_variables(folder, count) | {"CUDA_VISIBLE_DEVICES": ""} | given
+    assert devices.run_checks(sys.modules[__name__], 1, [name], **environment) == {name: ""}
+
+
+def said_at_start(folder, count, **given):
+    run_check("check_start", folder, count, **given)
+    return (folder / "said").read_text().splitlines()
+
+
+def test_a_tpu_starts_with_its_options(tmp_path):
+    assert said_at_start(tmp_path, 4) == ["TPU 4"]
+    (start,) = mock_tpu.starts(tmp_path)
+    assert {name: value for name, value in start.items() if name.startswith("option")} == {
+        "option ml_framework_name": "Lazuli",
+        "option ml_framework_version": lazuli.__version__,
+        "option max_inflight_computations": "32",
+    }
+    assert len(start["LIBTPU_INIT_ARGS"].split()) == 4
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "notice", "result"),
+    [
+        (2, {"PJRT_DEVICE": ""}, "running on the TPU. PJRT_DEVICE=CPU", "TPU 2"),
+        (2, {"PJRT_DEVICE": "", "TPU_LIBRARY_PATH": ""}, 'pip install "lazuli-xla[tpu]"', "CPU 1"),
+        (0, {"PJRT_DEVICE": ""}, "running on the CPU, since no accelerator was found", "CPU 1"),
+        (2, {"PJRT_DEVICE": "CPU", "XRT_TPU_CONFIG": "w;0;h:1", "XRT_WORKERS": "w"}, "no effect", "CPU 1"),
+    ],
+)
+def test_one_line_says_what_was_chosen(tmp_path, count, given, notice, result):
+    line, last = said_at_start(tmp_path, count, **given)
+    assert line.startswith("lazuli: ") and notice in line and last == result
+    assert len(mock_tpu.starts(tmp_path)) == result.startswith("TPU")
+
+
+def test_any_plugin_loads_by_its_path(tmp_path):
+    assert said_at_start(tmp_path, 0, **mock_tpu.gpu_variables(tmp_path)) == [
+        "lazuli: running on the 'cuda' plugin that PJRT_LIBRARY_PATH names.",
+        "CUDA 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "message"),
+    [
+        (0, {}, "A TPU was asked for, but"),
+        (
+            1,
+            {"TPU_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)},
+            "asked for is 'tpu', but the plugin is for 'cpu'",
+        ),
+        (
+            0,
+            {"PJRT_DEVICE": "NEURON", "PJRT_LIBRARY_PATH": str(mock_tpu.CPU_PLUGIN)},
+            "asked for is 'neuron'",
+        ),
+    ],
+)
+def test_an_absent_device_is_an_error(tmp_path, count, given, message):
+    (line,) = said_at_start(tmp_path, count, **given)
+    assert message in line
+    assert mock_tpu.starts(tmp_path) == []
+
+
+def test_a_process_that_holds_the_tpu_starts_no_ranks(tmp_path):
+    run_check("check_spawning_after_the_start", tmp_path, 2)
+
+
+# ---- Ranks ----
+
+COLLECTIVES = TESTS / "distributed/ranks/collectives.py"
+TRAINS = "it_trains_as_one_cpu"
+
+
+@pytest.mark.jobs
+def test_each_chip_gets_a_rank_and_xla_joins_them(tmp_path):
+    run = jobs.run_script(COLLECTIVES, "fork", **mock_tpu.host_variables(tmp_path, 4))
+    assert run.returncode == 0, run.stderr[-6000:]
+    jobs.assert_passed(run, TRAINS, 4)
+    given = sorted((start["RANK"], start["TPU_VISIBLE_CHIPS"]) for start in mock_tpu.starts(tmp_path))
+    assert given == [(str(rank), str(rank)) for rank in range(4)]
+    assert len(list(tmp_path.glob("joined-*"))) == 4
+
+
+@pytest.mark.jobs
+def test_the_ranks_of_two_hosts_form_one_job(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = (
+        mock_tpu.host_variables(tmp_path, 2) | TWO_HOSTS | {"MASTER_PORT": port, "LAZULI_RANK_TIMEOUT": 200}
+    )
+    shared |= {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,2,1"}
+    launched = [
+        subprocess.Popen(
+            [sys.executable, COLLECTIVES, "fork"],
+            env=jobs.environment(**shared | {"TPU_WORKER_ID": own}, CHECKS=TRAINS),
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for own in range(2)
+    ]
+    outputs = [sorted(host.communicate()[0].splitlines()) for host in launched]
+    assert [host.returncode for host in launched] == [0, 0]
+    assert outputs == [[f"rank {rank} passed {TRAINS}" for rank in own] for own in ((0, 1), (2, 3))]
+    given = sorted(
+        (start["CLOUD_TPU_TASK_ID"], start["TPU_VISIBLE_CHIPS"]) for start in mock_tpu.starts(tmp_path)
+    )
+    assert given == [("0", "0"), ("1", "1"), ("2", "0"), ("3", "1")]
