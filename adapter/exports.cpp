@@ -43,7 +43,7 @@ std::vector<at::Tensor> run_model(int64_t model, int64_t index, at::TensorList i
 
 TORCH_LIBRARY_FRAGMENT(lazuli, ops) {
   ops.def("begin_export", [](int64_t index) { check(lz_capture_begin_export(checked_index(index))); });
-  ops.def("export_capture", &export_draft);
+  ops.def("export_capture", &export_capture);
   ops.def("run_model", &run_model);
 }
 
