@@ -60,6 +60,16 @@ typedef struct {
   float *out;
 } lz_dots_args;
 
+enum { LZ_DOUBLE_ROWS = 6 };
+
+// out[i * out_stride + j] += Σ a[k * rows + i] * b[k * lanes + j] in float64, for j below the build's `lanes`.
+typedef struct {
+  int64_t rows, depth;  // At most LZ_DOUBLE_ROWS rows.
+  const void *a, *b;
+  void *out;
+  int64_t out_stride;
+} lz_multiply_doubles_args;
+
 // Words [first, end) of a random stream, whose n-th four come from the counter plus n. 64 divides `first`.
 typedef struct {
   uint64_t key, counter_low, counter_high;
@@ -211,6 +221,7 @@ typedef struct {
 // X(result, name, argument type)
 #define LZ_SIMD_ROUTINES(X) \
   X(void, multiply, lz_multiply_args) \
+  X(void, multiply_doubles, lz_multiply_doubles_args) \
   X(void, fusion, lz_fusion_args) \
   X(void, dots, lz_dots_args) \
   X(void, philox, lz_philox_args) \

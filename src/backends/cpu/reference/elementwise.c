@@ -1,0 +1,162 @@
+// The elementwise primitives and IOTA, a block at a time. Operands that are strided or must be widened are
+// loaded into blocks first, so that each primitive needs only one loop for a dtype.
+#include "backends/cpu/reference/primitives.h"
+
+lz_loop *lz_loop_of(int index, lz_dtype dtype) {
+#define TABLE(NAME, ...) [LZ_##NAME] = lz_loops_##NAME,
+  static lz_loop *const *const kTables[] = {LZ_DTYPES(TABLE)};
+#undef TABLE
+  return kTables[dtype][index];
+}
+
+typedef struct {
+  lz_nest nest;
+  const void *data;
+  lz_dtype loaded;  // The dtype that the loop takes.
+} source;
+
+typedef struct {
+  lz_prim prim;
+  lz_loop *loop;
+  int source_count;
+  source sources[3];
+  lz_dtype computed, dtype;  // What the loop gives, and what the result has.
+  int64_t count, block;
+  void *result;
+} plan;
+
+#define DEFINE_SELECT(bits) \
+  static void select_##bits(int64_t count, const uint8_t *conditions, const char *a, const char *b, \
+                            char *out, int words) { \
+    typedef uint##bits##_t word __attribute__((aligned(1), may_alias)); \
+    for (int64_t i = 0; i < count * words; i++) { \
+      const word if_true = ((const word *)a)[i], if_false = ((const word *)b)[i]; \
+      const word mask = (word)0 - conditions[words == 1 ? i : i / 2]; \
+      ((word *)out)[i] = if_false ^ ((if_true ^ if_false) & mask); \
+    } \
+  }
+DEFINE_SELECT(8)
+DEFINE_SELECT(16)
+DEFINE_SELECT(32)
+DEFINE_SELECT(64)
+
+static void select_run(int bytes, int64_t count, const void *const *in, void *out) {
+  switch (bytes) {
+    case 1: select_8(count, in[0], in[1], in[2], out, 1); break;
+    case 2: select_16(count, in[0], in[1], in[2], out, 1); break;
+    case 4: select_32(count, in[0], in[1], in[2], out, 1); break;
+    case 8: select_64(count, in[0], in[1], in[2], out, 1); break;
+    default: select_64(count, in[0], in[1], in[2], out, 2);
+  }
+}
+
+static bool is_uniform(const lz_nest *nest) { return nest->rank <= 1 && lz_nest_loop(nest, 0).from == 0; }
+
+static void compute_blocks(void *context, int64_t first_block, int64_t end_block, void *scratch) {
+  (void)scratch;
+  const plan *p = context;
+  const int64_t start = first_block * p->block, end = lz_min64(end_block * p->block, p->count);
+  lz_block blocks[3], computed;
+  const void *in[3] = {&blocks[0], &blocks[1], &blocks[2]};
+  for (int64_t first = start; first < end; first += p->block) {
+    const int64_t count = lz_min64(p->block, end - first);
+    void *out = lz_at(p->result, p->dtype, first);
+    for (int i = 0; i < p->source_count; i++) {
+      const source *s = &p->sources[i];
+      if (first == start || !is_uniform(&s->nest))
+        in[i] = lz_nest_load(&s->nest, s->data, first, count, s->loaded, &blocks[i]);
+    }
+    if (p->prim == LZ_CONVERT) {
+      lz_convert_run(p->sources[0].loaded, p->dtype, count, in[0], out);
+    } else if (p->prim == LZ_SELECT) {
+      select_run(lz_dtype_bytes(p->dtype), count, in, out);
+    } else {
+      p->loop(count, in[0], in[p->source_count - 1], p->computed == p->dtype ? out : &computed);
+      if (p->computed != p->dtype) lz_convert_run(p->computed, p->dtype, count, &computed, out);
+    }
+  }
+}
+
+static double cycles_for_an_element(lz_prim prim, lz_dtype dtype) {
+  const bool is_complex = lz_dtype_is(dtype, LZ_KIND_COMPLEX);
+  const bool is_function = (prim >= LZ_EXP && prim <= LZ_DIGAMMA) || prim == LZ_POW || prim == LZ_ATAN2 ||
+                           prim == LZ_ZETA || (is_complex && (prim == LZ_ABS || prim == LZ_SIGN));
+  const bool is_slow = prim == LZ_DIV || prim == LZ_REM || (prim >= LZ_FLOOR && prim <= LZ_RSQRT);
+  return (is_function ? 25 : is_slow ? 4 : lz_dtype_bytes(dtype) / 8.0) * (is_complex ? 2 : 1);
+}
+
+bool lz_evaluate_elementwise(const lz_cpu *cpu, const lz_node *node, const lz_operand *operands,
+                             void *const *results) {
+  const lz_dtype given = lz_dtype_of(node->operands[node->operand_count - 1]);
+  lz_dtype loaded = given;
+  bool swaps = false;
+  plan p;
+  p.prim = node->prim;
+  p.source_count = node->operand_count;
+  p.computed = p.dtype = lz_dtype_of(node->results);
+  p.count = lz_count(node->results);
+  p.result = results[0];
+  if (p.prim != LZ_CONVERT && p.prim != LZ_SELECT) {
+    static const int kComparisons[] = {[LZ_EQ] = LZ_LOOP_EQ, [LZ_NE] = LZ_LOOP_NE, [LZ_LT] = LZ_LOOP_LT,
+                                       [LZ_LE] = LZ_LOOP_LE, [LZ_GT] = LZ_LOOP_LT, [LZ_GE] = LZ_LOOP_LE};
+    const int index = p.prim == LZ_COMPARE ? kComparisons[node->attrs[0]] : (int)p.prim;
+    swaps = p.prim == LZ_COMPARE && node->attrs[0] >= LZ_GT;
+    if (!lz_loop_of(index, given)) {
+      loaded = lz_dtype_widen(given);
+      p.computed = lz_dtype_widen(p.dtype);
+    }
+    p.loop = lz_loop_of(index, loaded);
+    LZ_INVARIANT(p.loop);
+  }
+  for (int i = 0; i < p.source_count; i++) {
+    const lz_type *type = node->operands[i]->type;
+    source *s = &p.sources[swaps ? 1 - i : i];
+    s->data = operands[i].data;
+    s->loaded = type->dtype == given ? loaded : type->dtype;
+    lz_nest_of(&s->nest, type, operands[i].strides);
+    if (type->shape.rank == 0) lz_nest_add(&s->nest, p.count, 0, 0);
+  }
+  p.block = lz_block_count(loaded, p.computed);
+  const double cycles = cycles_for_an_element(p.prim, loaded) + lz_dtype_bytes(p.computed) / 16.0;
+  return lz_run_ranges(
+      cpu, &(lz_ranges){lz_ceil_div(p.count, p.block), cycles * (double)p.block, compute_blocks, &p});
+}
+
+// ---- Iota ----
+
+typedef struct {
+  lz_lines lines;
+  lz_dtype dtype;
+  void *result;
+} iota;
+
+static void count_up(void *context, int64_t first, int64_t end, void *scratch) {
+  (void)scratch;
+  enum { STEP = 512 };
+  const iota *p = context;
+  const int64_t length = p->lines.length, inner = p->lines.inner;
+  int64_t indices[STEP], index = first / inner % length, repeats = inner - first % inner;
+  for (; first < end; first += STEP) {
+    const int64_t count = lz_min64(STEP, end - first);
+    for (int64_t done = 0, run = 0; done < count; done += run) {
+      run = lz_min64(count - done, inner == 1 ? length - index : repeats);
+      if (inner == 1) {
+        for (int64_t i = 0; i < run; i++) indices[done + i] = index++;
+      } else {
+        for (int64_t i = 0; i < run; i++) indices[done + i] = index;
+        index += run == repeats;
+        repeats = run == repeats ? inner : repeats - run;
+      }
+      if (index == length) index = 0;
+    }
+    lz_convert_run(LZ_I64, p->dtype, count, indices, lz_at(p->result, p->dtype, first));
+  }
+}
+
+bool lz_evaluate_iota(const lz_cpu *cpu, const lz_node *node, const lz_operand *operands,
+                      void *const *results) {
+  (void)operands;
+  const lz_type *type = node->results->type;
+  iota p = {lz_lines_along(&type->shape, (int)node->attrs[0]), type->dtype, results[0]};
+  return lz_run_ranges(cpu, &(lz_ranges){type->count, 1, count_up, &p});
+}
