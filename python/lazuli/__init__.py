@@ -39,7 +39,7 @@ def attach() -> None:
             raise _failure
         import torch
 
-        from lazuli import _autocast, _binding, _callbacks, _lstm, _native, _torch_releases, patches
+        from lazuli import _autocast, _binding, _callbacks, _native, _recurrent, _torch_releases, patches
         from lazuli.ranks import jobs
 
         # Up to here nothing is registered, so a later call can try again.
@@ -50,7 +50,7 @@ def attach() -> None:
             _callbacks.install()
             _binding.install()
             _autocast.install()
-            _lstm.install()
+            _recurrent.install()
             patches.install()
             jobs.install()
             for function in _after_attach:

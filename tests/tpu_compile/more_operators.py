@@ -72,6 +72,7 @@ _CALLS = {
     ),
     "weight norm": (FLOATS, lambda new: torch._weight_norm_interface(new(4, 3), new(4, 1))[0]),
     "lstm cell": (FLOATS, lambda new: aten._thnn_fused_lstm_cell(new(2, 12), new(2, 12), new(2, 3))[:2]),
+    "gru cell": (FLOATS, lambda new: aten._thnn_fused_gru_cell(new(2, 9), new(2, 9), new(2, 3))[0]),
     "embedding bags": (FLOATS, _bags),
     "embedding renorm": (FLOATS, lambda new: F.embedding(_indices(0, 2), new(4, 3), max_norm=1.0)),
     "bicubic antialias": (FLOATS, _resize(2, "bicubic", antialias=True)),
