@@ -66,7 +66,7 @@ endif
 demo: build
 	$(BIN)/python examples/train_mnist.py $(DEMO_ARGS)
 
-# For example: make bench BENCH_ARGS="mnist --rounds 1"
+# For example: make bench BENCH_ARGS="mnist --rounds 1" BENCH_JOBS=graphs
 ifeq ($(DEVICE),CUDA)
 bench: build-for-device
 	$(DEVICE_PYTHON) bench/gpu.py $(BENCH_ARGS)
@@ -74,7 +74,8 @@ else
 bench: export PJRT_DEVICE = CPU
 bench: build $(UPSTREAM)/run
 	$(BIN)/python bench/measure.py --peers eager,channels_last,inductor --torch-xla $(UPSTREAM)/run $(BENCH_ARGS)
-	$(BIN)/python bench/full_cache.py $(BENCH_ARGS)
+	LAZULI_CPU_KERNELS=0 $(BIN)/python bench/full_cache.py $(BENCH_ARGS)
+	$(BIN)/python bench/jobs.py $(BENCH_JOBS)
 endif
 
 # PyTorch/XLA has Lazuli's import name and needs an older torch, so it has its own environment. Its extension
