@@ -25,7 +25,7 @@ find_package(Threads REQUIRED)
 # What every C file of the project is compiled with.
 add_library(lazuli_settings INTERFACE)
 target_include_directories(lazuli_settings INTERFACE include src)
-target_include_directories(lazuli_settings SYSTEM INTERFACE ${LAZULI_PJRT_INCLUDE_DIR} ${LAZULI_FFI_INCLUDE_DIR})
+target_include_directories(lazuli_settings SYSTEM INTERFACE ${LAZULI_PJRT_INCLUDE_DIR})
 target_compile_definitions(lazuli_settings INTERFACE _GNU_SOURCE)
 target_compile_options(lazuli_settings INTERFACE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
                                                  -Werror=implicit-function-declaration)

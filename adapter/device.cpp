@@ -119,7 +119,7 @@ void register_device(torch::Library &ops) {
     return count;
   });
   ops.def("use_spmd", [] {
-    lz_runtime_use_spmd();
+    check(lz_runtime_use_spmd());
     current_index = 0;
     if (started_device_count != 0) started_device_count = 1;
   });

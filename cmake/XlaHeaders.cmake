@@ -1,6 +1,5 @@
-# Finds XLA's two C headers, and the CPU plugin for the tests, in the wheels that ship them.
+# Finds PJRT's C header, and the CPU plugin for the tests, in the wheel that ships them.
 set(LAZULI_PJRT_INCLUDE_DIR "" CACHE PATH "The folder of pjrt_c_api.h; by default from the xla-cpu-pjrt wheel")
-set(LAZULI_FFI_INCLUDE_DIR "" CACHE PATH "The folder of xla/ffi/api/c_api.h; by default from the jaxlib wheel")
 set(LAZULI_TEST_PLUGIN "" CACHE FILEPATH "The PJRT plugin for the C tests; by default from the xla-cpu-pjrt wheel")
 
 # The result is not cached, because pip's build environment is at another path each time.
@@ -20,7 +19,6 @@ function(lazuli_find_in_wheel variable distribution path)
 endfunction()
 
 lazuli_find_in_wheel(LAZULI_PJRT_INCLUDE_DIR xla-cpu-pjrt xla_plugins/xla_cpu_pjrt/include)
-lazuli_find_in_wheel(LAZULI_FFI_INCLUDE_DIR jaxlib jaxlib/include)
 if(LAZULI_TESTS)
   lazuli_find_in_wheel(LAZULI_TEST_PLUGIN xla-cpu-pjrt xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 endif()

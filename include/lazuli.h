@@ -1,9 +1,10 @@
-// Lazuli records tensor operations and runs them, a step at a time, as XLA programs.
+// Lazuli records tensor operations and runs them, a step at a time: on the CPU by itself, and elsewhere as
+// XLA programs.
 //
 // A *storage* is a run of bytes on a device whose value may not have been computed yet. A *tensor* is
 // sizes, strides and an offset into a storage: plain data that owns nothing, so a view costs nothing.
 // Calling an operator checks its arguments and records it. Ending the step, or reading a result, runs
-// everything recorded as one program, which is compiled only the first time it is seen.
+// everything recorded as one program, which is prepared only the first time it is seen.
 //
 //   lz_runtime_configure(&(lz_runtime_options){.plugin_path = path});
 //
@@ -134,7 +135,8 @@ LZ_API LZ_MUST_USE lz_status lz_setting_flag(const char *name, bool if_unset, bo
 
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
-// Makes starting fail unless the plugin is for `platform`: "cpu", "cuda" or "tpu". Any other name only rules
+// With "cpu", the plugin is loaded only once something needs XLA. Otherwise this
+// makes starting fail unless the plugin is for `platform`: "cpu", "cuda" or "tpu". Any other name only rules
 // out the CPU's, and NULL nothing. A "tpu" plugin gets a TPU's options, with Lazuli's `version` among them.
 LZ_API void lz_runtime_expect(const char *platform, const char *version);
 // A `plugin_path`: PJRT_LIBRARY_PATH, or else the CPU plugin that was installed with this library.
@@ -148,6 +150,17 @@ LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
 // "cpu", "cuda" or "tpu", as the plugin names itself.
 LZ_API LZ_MUST_USE lz_status lz_runtime_platform(const char **out_name);
+// What runs the steps: "executor", "reference" or "xla".
+LZ_API LZ_MUST_USE lz_status lz_runtime_backend(const char **out_name);
+
+typedef enum lz_cpu_backend {
+  LZ_CPU_EXECUTOR,   // Lazuli's own, which never compiles. The default.
+  LZ_CPU_REFERENCE,  // The same without its tuned kernels, for testing those.
+  LZ_CPU_XLA,        // The default if LAZULI_CPU_KERNELS is 0.
+} lz_cpu_backend;
+
+// Ends the steps of all devices, and has later ones run on that backend. SPMD and accelerators keep to XLA.
+LZ_API LZ_MUST_USE lz_status lz_runtime_set_cpu_backend(lz_cpu_backend backend);
 // Waits for the steps of all devices, and returns the first error that nobody has been told of. Of pending
 // work it runs only the checks, such as that of an index. Does not start the runtime.
 LZ_API LZ_MUST_USE lz_status lz_runtime_finish(void);
@@ -176,6 +189,9 @@ LZ_API LZ_MUST_USE lz_status lz_device_count(int *out_count);
 // Compiles the device's pending work if it is new and queues it. If compiling fails, the work stays pending.
 LZ_API LZ_MUST_USE lz_status lz_device_end_step(int device);
 // Waits for the steps that are queued or running, and returns what went wrong in them.
+//
+// A step that fails is undone, and its new results give its error when they are used. That error is also
+// returned, once, by the next marker, read or wait of the thread that caused it.
 LZ_API LZ_MUST_USE lz_status lz_device_wait(int device);
 // XLA's number for the device, which no other device of the job has.
 LZ_API LZ_MUST_USE lz_status lz_device_id(int device, int *out_id);
@@ -186,7 +202,7 @@ typedef struct lz_memory_use {
   int64_t used, peak_used, limit;  // In bytes.
 } lz_memory_use;
 
-// The CPU plugin does not keep count, and fails.
+// The CPU does not keep count, and fails.
 LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out_use);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.
 LZ_API int64_t lz_runtime_step_count(void);
@@ -255,7 +271,7 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_borrow(const lz_tensor *tensor, const voi
 
 typedef enum lz_target {
   LZ_TARGET_PORTABLE,   // Plain StableHLO, for any plugin.
-  LZ_TARGET_TUNED_CPU,  // With calls to Lazuli's CPU kernels.
+  LZ_TARGET_TUNED_CPU,  // No StableHLO, but the executor's instructions, one on each line.
   LZ_TARGET_CUDA,       // With calls to cuDNN, and PyTorch's precision for convolutions.
   LZ_TARGET_TPU,        // Plain StableHLO, without what a TPU refuses.
   LZ_TARGET_XLA_CPU,    // Plain StableHLO, without what XLA's CPU backend gets wrong.
@@ -389,7 +405,7 @@ LZ_API LZ_MUST_USE lz_status lz_runtime_join(const int *device_ids, int count);
 // better split when it first computes it. A storage keeps its sharding when it is written.
 
 // From here on, or from the start if XLA_USE_SPMD is set, lz_device_count is 1. Does not start the runtime.
-LZ_API void lz_runtime_use_spmd(void);
+LZ_API LZ_MUST_USE lz_status lz_runtime_use_spmd(void);
 LZ_API bool lz_runtime_is_spmd(void);
 // How many devices the plugin has, in either mode.
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_count(int *out_count);
@@ -509,9 +525,10 @@ LZ_API void lz_export_program_release(lz_export_program *program);
 // One process runs its steps on any device, and writes them down as a TPU would get them. Another compiles
 // those files, since libtpu may abort.
 
-// From here on, operators are recorded as for a TPU, and each new program is also written to
-// `folder`/<step>-<hash>.mlir, where steps count from 1. A file appears whole or not at all. NULL stops this.
-LZ_API void lz_offline_write_programs(const char *folder);
+// From here on, steps run on XLA, operators are recorded as for a TPU, and each new program is also written
+// to `folder`/<step>-<hash>.mlir, where steps count from 1. A file appears whole or not at all. NULL stops
+// this.
+LZ_API LZ_MUST_USE lz_status lz_offline_write_programs(const char *folder);
 
 // Lasts as long as the process.
 typedef struct lz_offline_compiler lz_offline_compiler;

@@ -129,8 +129,6 @@ def _notices(running_on: str) -> Iterator[str]:
     elif chips.count() or _cuda.gpu_count():
         package = _PLATFORMS["TPU" if chips.count() else "CUDA"].package
         yield f"running on the CPU. To use this host's accelerator, run `pip install {package}`."
-    else:
-        yield "running on the CPU, since no accelerator was found. PJRT_DEVICE=CPU hides this line."
 
 
 def start() -> None:

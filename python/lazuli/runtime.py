@@ -1,11 +1,14 @@
 """Devices, steps and random state. The runtime starts when a device is first needed."""
 
+import ctypes
 import operator
 from collections.abc import Iterable
 
 import torch
 
 from lazuli import _native
+
+_CPU_BACKENDS = ("executor", "reference", "xla")  # lz_cpu_backend
 
 
 def is_started() -> bool:
@@ -23,6 +26,26 @@ def start_if_ranks_must_join() -> None:
 def platform() -> str:
     """The plugin's name for itself: "cpu", "cuda" or "tpu"."""
     return str(_native.call("platform"))
+
+
+def backend() -> str:
+    """What runs the steps: "executor", "reference" or "xla"."""
+    device_count()
+    name = ctypes.c_char_p()
+    _native.core().lz_runtime_backend(name)
+    return (name.value or b"").decode()
+
+
+def set_cpu_backend(name: str) -> None:
+    """Ends the step, and runs later ones on another backend. SPMD and accelerators keep to XLA.
+
+    "reference" is the executor without its tuned kernels.
+    """
+    if name not in _CPU_BACKENDS:
+        raise ValueError(f"the CPU's backend can be {', '.join(_CPU_BACKENDS)}, but not {name!r}")
+    for index in range(device_count()):
+        end_step(index=index)
+    _native.core().lz_runtime_set_cpu_backend(_CPU_BACKENDS.index(name))
 
 
 def device_count() -> int:
@@ -95,5 +118,5 @@ def manual_seed(seed: int, index: int | None = None, apart: bool = False) -> Non
 def stablehlo(
     tensors: Iterable[torch.Tensor], tuned: bool = False, cuda: bool = False, tpu: bool = False
 ) -> str:
-    """The program that would compute the tensors: portable, with the CPU's kernels, or for a GPU or TPU."""
+    """The program that would compute the tensors: portable, the CPU executor's, or for a GPU or TPU."""
     return str(_native.call("stablehlo", list(tensors), 3 if tpu else 2 if cuda else int(tuned)))  # lz_target

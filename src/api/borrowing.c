@@ -6,7 +6,7 @@ static lz_status find_sharer(const lz_tensor *tensor, lz_device **out_device) {
   LZ_TRY(lz_device_of(tensor->storage, out_device));
   lz_device_lock(*out_device);
   LZ_TRY(lz_unlock_with(*out_device, lz_tensor_validate(tensor)));
-  bool is_plain = !(*out_device)->is_capture && !lz_runtime_is_spmd() &&
+  bool is_plain = !(*out_device)->recording.is_capture && !lz_runtime_is_spmd() &&
                   lz_stored_dtype(tensor->dtype, tensor->rank) == tensor->dtype &&
                   lz_shape_count(lz_tensor_shape(tensor)) > 0;
   return is_plain ? NULL : lz_status_create(LZ_UNIMPLEMENTED, "this tensor has no memory that can be shared");
@@ -18,8 +18,11 @@ lz_status lz_tensor_lend(const lz_tensor *tensor, const void **out_address, lz_s
   lz_storage *staged = NULL;
   lz_status status = lz_stage_and_cut(device, tensor, &staged);
   if (!status) status = lz_device_wait(device->recording.device);
-  if (!status) status = lz_status_copy(staged->base.array->error);
-  if (!status) status = lz_buffer_address(device->client, staged->base.array->shards[0], out_address);
+  if (!status) status = lz_array_tell(staged->base.array);
+  if (!status) {
+    const lz_array *array = staged->base.array;
+    status = array->backend->buffers->address(array->backend, array->shards[0], out_address);
+  }
   if (status) lz_storage_release(staged);
   *out_owner = status ? NULL : staged;
   return status;
@@ -32,8 +35,9 @@ static lz_status view_memory(const lz_tensor *tensor, const void *address, lz_de
     return lz_status_create(LZ_INVALID_ARGUMENT, "only a contiguous tensor can borrow memory");
   lz_type type = lz_type_make(tensor->dtype, lz_tensor_shape(tensor));
   lz_buffer *buffer = NULL;
-  LZ_TRY(lz_buffer_view((*out_device)->client, (*out_device)->recording.device, &type, address, &buffer));
-  *out_array = lz_array_adopt((*out_device)->client, &type, buffer);
+  lz_backend *backend = (*out_device)->recording.backend;
+  LZ_TRY(backend->buffers->view(backend, (*out_device)->recording.device, &type, address, &buffer));
+  *out_array = lz_array_adopt(backend, &type, buffer);
   return NULL;
 }
 

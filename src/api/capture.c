@@ -7,7 +7,7 @@
 #include "export/print.h"
 #include "runtime/capture.h"
 
-static lz_device capturing = {.is_capture = true, .mutex = PTHREAD_MUTEX_INITIALIZER};
+static lz_device capturing = {.recording.is_capture = true, .mutex = PTHREAD_MUTEX_INITIALIZER};
 static lz_capture capture = {&capturing.recording};
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
 static _Thread_local bool is_capturing;
@@ -22,8 +22,8 @@ lz_status lz_capture_begin(int device) {
   if (atomic_flag_test_and_set(&is_taken))
     return lz_status_create(LZ_UNAVAILABLE, "another capture is being recorded");
   lz_device_lock(&capturing);
-  if (!capturing.client) lz_graph_init(&capturing.recording.graph);
-  capturing.client = real->client;
+  if (!capturing.recording.backend) lz_graph_init(&capturing.recording.graph);
+  capturing.recording.backend = real->recording.backend;
   capturing.recording.device = device;
   capturing.recording.is_partitioned = real->recording.is_partitioned;
   lz_device_unlock(&capturing);
@@ -63,8 +63,7 @@ static lz_status lock_capture(const lz_tensor *tensors, int count) {
 
 lz_status lz_capture_declare_inputs(const lz_tensor *inputs, int count) {
   lz_status status = lock_capture(inputs, count);
-  for (int i = 0; i < count && !status; i++)
-    status = lz_capture_add_input(&capture, capturing.client, &inputs[i]);
+  for (int i = 0; i < count && !status; i++) status = lz_capture_add_input(&capture, &inputs[i]);
   lz_device_unlock(&capturing);
   return status;
 }

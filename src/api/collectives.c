@@ -2,11 +2,13 @@
 #include <inttypes.h>
 
 #include "api/tensors.h"
+#include "backends/xla/backend.h"
 #include "ir/collective.h"
 #include "runtime/exchange.h"
 
 typedef struct members {
   lz_device_assignment assignment;
+  lz_backend *backend;
   int local_count;
   lz_device *devices[LZ_MAX_DEVICES];
 } members;
@@ -21,7 +23,7 @@ static lz_status find_members(const lz_tensor *tensors, int count, members *out_
   for (int i = 0; i < count; i++) {
     lz_device *device = NULL;
     LZ_TRY(lz_device_of(tensors[i].storage, &device));
-    if (device->is_capture)
+    if (device->recording.is_capture)
       return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no values to send");
     lz_device_lock(device);
     LZ_TRY(lz_unlock_with(device, lz_tensor_validate(&tensors[i])));
@@ -39,13 +41,15 @@ static lz_status find_members(const lz_tensor *tensors, int count, members *out_
     out_members->devices[i] = device;
     out_members->assignment.devices[i] = (uint8_t)index;
   }
+  out_members->backend = out_members->devices[0]->recording.backend;
   out_members->local_count = out_members->assignment.count = count;
   return NULL;
 }
 
 // Widens the device assignment of this process's one device to the processes listed.
 static lz_status add_processes(members *all, const int64_t *processes, int count) {
-  const lz_client *client = all->devices[0]->client;
+  LZ_TRY(lz_runtime_xla(&all->backend));
+  const lz_client *client = lz_xla_client(all->backend);
   bool is_taken[LZ_MAX_DEVICES] = {0};
   all->assignment = (lz_device_assignment){count, .spans_processes = true};
   for (int i = 0; i < count; i++) {
@@ -93,7 +97,7 @@ static lz_status compute_inputs(const members *all, const lz_tensor *tensors, lz
   for (int i = 0; i < all->local_count; i++) {
     LZ_TRY(lz_device_wait(all->devices[i]->recording.device));
     out_arrays[i] = out_staged[i]->base.array;
-    LZ_TRY(lz_status_copy(out_arrays[i]->error));
+    LZ_TRY(lz_array_tell(out_arrays[i]));
   }
   return NULL;
 }
@@ -103,7 +107,8 @@ static lz_status run_together(const lz_collective *collective, const members *al
   lz_storage *staged[LZ_MAX_DEVICES] = {0};
   lz_array *inputs[LZ_MAX_DEVICES], *results[LZ_MAX_DEVICES] = {0};
   lz_status status = compute_inputs(all, tensors, staged, inputs);
-  if (!status) status = lz_exchange(all->devices[0]->cache, collective, &all->assignment, inputs, results);
+  if (!status)
+    status = lz_exchange(all->devices[0]->cache, all->backend, collective, &all->assignment, inputs, results);
   for (int i = 0; i < all->local_count; i++) {
     lz_storage_release(staged[i]);
     if (!results[i]) continue;

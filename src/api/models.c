@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/tensors.h"
+#include "backends/xla/backend.h"
 #include "base/metrics.h"
 #include "export/folder.h"
 #include "export/verify.h"
@@ -11,9 +12,9 @@ struct lz_model {
   lz_manifest manifest;
   lz_signature signature;
   lz_device *device;
-  lz_executable *executable;
+  lz_compiled *compiled;
   pthread_mutex_t mutex;  // Held for a run, which may replace weights.
-  lz_buffer **weights;
+  lz_array **weights;
 };
 
 // ---- Loading ----
@@ -24,11 +25,6 @@ static lz_status check_runtime(void) {
   return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under XLA_USE_BF16 or XLA_DOWNCAST_BF16");
 }
 
-static lz_status upload(const lz_device *device, const lz_type *type, const void *data,
-                        lz_buffer **out_buffer) {
-  return lz_buffer_upload(device->client, device->recording.device, type, data, out_buffer);
-}
-
 // For verified files.
 static lz_status prepare(lz_model *model, const lz_export_files *files, int device) {
   lz_manifest_tensors *weights = &model->manifest.weights;
@@ -36,19 +32,23 @@ static lz_status prepare(lz_model *model, const lz_export_files *files, int devi
     return lz_status_create(LZ_INVALID_ARGUMENT, "the export was made without its weights, and cannot run");
   LZ_TRY(lz_runtime_device(device, &model->device));
   LZ_TRY(check_runtime());
+  lz_backend *backend = NULL;
+  LZ_TRY(lz_runtime_xla(&backend));
   model->signature = lz_manifest_signature(&model->manifest);
 
   int64_t start_ns = lz_now_ns();
   char *text = memcpy(lz_alloc(files->program.size + 1), files->program.data, files->program.size);
-  lz_build_options build = {.is_cautious = true, .parameter_count = model->signature.arguments.count};
-  lz_status status = lz_executable_compile(model->device->client, text, &build, &model->executable);
+  lz_prepared prepared = {0};
+  lz_status status = lz_xla_prepare_text(backend, text, model->signature.arguments.count, &prepared);
+  model->compiled = lz_cache_adopt(model->device->cache, backend, prepared);
   free(text);
   LZ_TRY(lz_status_prefix(status, "the export did not compile"));
   lz_metric_add_time_since("CompileTime", start_ns);
 
-  model->weights = lz_alloc((size_t)weights->count * sizeof(lz_buffer *));
+  model->weights = lz_alloc((size_t)weights->count * sizeof(lz_array *));
   for (int i = 0; i < weights->count; i++) {
-    LZ_TRY(upload(model->device, &weights->items[i].type, weights->items[i].data, &model->weights[i]));
+    LZ_TRY(lz_array_upload(backend, device, &weights->items[i].type, weights->items[i].data,
+                           &model->weights[i]));
     weights->items[i].data = NULL;
   }
   return NULL;
@@ -87,8 +87,8 @@ void lz_model_release(lz_model *model) {
   if (!model) return;
   if (model->device && !lz_runtime_is_forked()) {
     for (int i = 0; model->weights && i < model->manifest.weights.count; i++)
-      lz_buffer_release(model->device->client, model->weights[i]);
-    lz_executable_release(model->device->client, model->executable);
+      lz_array_release(model->weights[i]);
+    lz_compiled_release(model->compiled);
   }
   pthread_mutex_destroy(&model->mutex);
   free(model->weights);
@@ -116,8 +116,7 @@ typedef struct run {
   const lz_tensor *inputs;
   lz_generator stream;  // Where its draws start.
   lz_storage **staged;  // By input, unless that has no elements.
-  lz_buffer **arguments, **results;
-  LZ_LIST(lz_buffer *) uploads;  // The arguments that are its own.
+  lz_job *job;
 } run;
 
 // The program was traced as if each input had its own memory.
@@ -168,70 +167,55 @@ static lz_status compute_inputs(run *self, lz_generator *generator) {
   return lz_device_wait(device->recording.device);
 }
 
-static lz_status add_upload(run *self, int place, const void *data) {
-  LZ_TRY(upload(self->model->device, &self->model->signature.arguments.items[place], data,
-                &self->arguments[place]));
-  LZ_PUSH(self->uploads, self->arguments[place]);
+static lz_status set_input(run *self, int input, int place) {
+  const lz_model *model = self->model;
+  if (self->staged[input]) {
+    LZ_TRY(lz_array_tell(self->staged[input]->base.array));
+    lz_job_set_array(self->job, place, self->staged[input]->base.array);
+    return NULL;
+  }
+  lz_array *empty = NULL;
+  LZ_TRY(lz_array_upload(model->compiled->backend, self->job->device,
+                         &model->signature.arguments.items[place], "", &empty));
+  lz_job_set_array(self->job, place, empty);
+  lz_array_release(empty);
   return NULL;
 }
 
-static lz_status gather_arguments(run *self) {
-  const lz_manifest *manifest = &self->model->manifest;
+static lz_status create_job(run *self) {
+  const lz_model *model = self->model;
+  const lz_manifest *manifest = &model->manifest;
+  const lz_signature *signature = &model->signature;
+  model->compiled->references++;
+  lz_job *job = self->job =
+      lz_job_create(model->compiled, model->device->recording.device, &(lz_device_assignment){0},
+                    signature->arguments.count, signature->results.count);
+  for (int i = 0; i < signature->results.count; i++) lz_job_promise(job, i, &signature->results.items[i]);
   int place = 0;
-  for (; place < manifest->weights.count; place++) self->arguments[place] = self->model->weights[place];
-  for (int i = 0; i < manifest->inputs.count; i++, place++) {
-    if (self->staged[i]) {
-      const lz_array *array = self->staged[i]->base.array;
-      LZ_TRY(lz_status_copy(array->error));
-      self->arguments[place] = array->shards[0];
-    } else {
-      LZ_TRY(add_upload(self, place, ""));
-    }
+  for (; place < manifest->weights.count; place++) lz_job_set_array(job, place, model->weights[place]);
+  for (int i = 0; i < manifest->inputs.count; i++) LZ_TRY(set_input(self, i, place++));
+  if (manifest->draw_count) {
+    lz_job_set_number(job, place, LZ_U64, (lz_bits){{self->stream.seed}});
+    lz_job_set_number(job, place + 1, LZ_U64, (lz_bits){{self->stream.offset}});
   }
-  if (!manifest->draw_count) return NULL;
-  LZ_TRY(add_upload(self, place, &self->stream.seed));
-  return add_upload(self, place + 1, &self->stream.offset);
-}
-
-static lz_status read_checks(const run *self) {
-  const lz_model *model = self->model;
-  int count = model->manifest.checks.count, last = model->signature.results.count - 1;
-  if (count == 0) return NULL;
-  uint8_t *failed = lz_alloc((size_t)count);
-  lz_status status = lz_buffer_download(model->device->client, self->results[last],
-                                        &model->signature.results.items[last], failed);
-  for (int i = 0; i < count && !status; i++) {
-    const lz_manifest_check *check = &model->manifest.checks.items[i];
-    if (failed[i]) status = lz_status_create(check->code, "%s", check->message);
+  job->flags_output = signature->results.count - 1;
+  job->check_count = manifest->checks.count;
+  job->checks = lz_alloc((size_t)job->check_count * sizeof(lz_check));
+  for (int i = 0; i < job->check_count; i++) {
+    const lz_manifest_check *check = &manifest->checks.items[i];
+    job->checks[i] = (lz_check){.message = check->message, .code = check->code, .previous = i};
   }
-  free(failed);
-  return status;
-}
-
-static lz_status execute(run *self) {
-  const lz_model *model = self->model;
-  lz_client *client = model->device->client;
-  lz_event *done = NULL;
-  int64_t start_ns = lz_now_ns();
-  LZ_TRY(lz_executable_launch(client, model->executable, model->device->recording.device, self->arguments,
-                              model->signature.arguments.count, self->results, &done));
-  LZ_TRY(lz_event_consume(client, done));
-  lz_metric_add_time_since("ExecuteTime", start_ns);
-  return read_checks(self);
+  return NULL;
 }
 
 // Under the device's lock.
-static void write_result(run *self, int place, const lz_tensor *tensor) {
-  lz_device *device = self->model->device;
-  lz_array *array =
-      lz_array_adopt(device->client, &self->model->signature.results.items[place], self->results[place]);
-  self->results[place] = NULL;
+static void write_result(const run *self, int place, const lz_tensor *tensor) {
+  lz_array *array = self->job->outputs[place].array;
   if (array->type.count && lz_tensor_is_contiguous(tensor) && !tensor->conjugated && !tensor->negated) {
     lz_tensor_write_array(tensor, array);
   } else if (array->type.count) {
-    lz_tensor_write(tensor, lz_graph_input(&device->recording.graph, array));
+    lz_tensor_write(tensor, lz_graph_input(&self->model->device->recording.graph, array));
   }
-  lz_array_release(array);
 }
 
 static lz_status publish(run *self, lz_outputs *outputs) {
@@ -254,27 +238,13 @@ static lz_status publish(run *self, lz_outputs *outputs) {
   }
   for (int i = 0; i < manifest->weights.count; i++) {
     if (!manifest->weights.items[i].port.is_updated) continue;
-    lz_buffer *earlier = model->weights[i];
-    model->weights[i] = self->results[place];
-    self->results[place++] = earlier;
+    lz_array_release(model->weights[i]);
+    model->weights[i] = lz_array_retain(self->job->outputs[place++].array);
   }
   for (int i = 0; i < manifest->inputs.count; i++) {
     if (manifest->inputs.items[i].port.is_updated) write_result(self, place++, &self->inputs[i]);
   }
   return lz_unlock_with(model->device, NULL);
-}
-
-static void release_run(run *self) {
-  const lz_model *model = self->model;
-  for (int i = 0; i < model->manifest.inputs.count; i++) lz_storage_release(self->staged[i]);
-  for (int i = 0; i < self->uploads.count; i++)
-    lz_buffer_release(model->device->client, self->uploads.items[i]);
-  for (int i = 0; i < model->signature.results.count; i++)
-    lz_buffer_release(model->device->client, self->results[i]);
-  free(self->staged);
-  free(self->arguments);
-  free(self->results);
-  free(self->uploads.items);
 }
 
 lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_generator *generator,
@@ -289,16 +259,16 @@ lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_g
   }
   if (model->manifest.draw_count && !generator)
     return lz_status_create(LZ_INVALID_ARGUMENT, "the export draws random numbers, so it needs a generator");
-  run self = {model, inputs, .staged = lz_alloc((size_t)count * sizeof(lz_storage *)),
-              .arguments = lz_alloc((size_t)model->signature.arguments.count * sizeof(lz_buffer *)),
-              .results = lz_alloc((size_t)model->signature.results.count * sizeof(lz_buffer *))};
+  run self = {model, inputs, .staged = lz_alloc((size_t)count * sizeof(lz_storage *))};
   lz_status status = compute_inputs(&self, generator);
   pthread_mutex_lock(&model->mutex);
-  if (!status) status = gather_arguments(&self);
-  if (!status) status = execute(&self);
+  if (!status) status = create_job(&self);
+  if (!status) status = lz_job_run(self.job);
   if (!status) status = publish(&self, out_outputs);
   pthread_mutex_unlock(&model->mutex);
-  release_run(&self);
+  lz_job_release(self.job);
+  for (int i = 0; i < count; i++) lz_storage_release(self.staged[i]);
+  free((void *)self.staged);
   while (status && out_outputs->count) lz_storage_release(out_outputs->items[--out_outputs->count].storage);
   return status;
 }

@@ -5,27 +5,34 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "backends/cpu/kernels.h"
-#include "backends/xla/passes/tpu.h"
+#include "backends/cpu/backend.h"
+#include "backends/xla/backend.h"
+#include "backends/xla/disk.h"
+#include "backends/xla/offline.h"
+#include "backends/xla/pjrt/topology.h"
 #include "base/metrics.h"
 #include "base/precision.h"
 #include "base/settings.h"
+#include "diagnostics/explain.h"
 
 enum { kExitGraceNs = 1000000000, kExitPollUs = 1000 };
 
 typedef enum runtime_state { kNotStarted, kStarting, kStarted, kForked } runtime_state;
 
 static struct {
-  pthread_mutex_t mutex;  // For configuring and starting.
+  pthread_mutex_t mutex;      // For configuring and starting.
+  pthread_mutex_t xla_mutex;  // For starting XLA, which a run may do under a device's lock.
   _Atomic runtime_state state;
   lz_runtime_options options;  // Owns its texts.
   lz_expectation expected;
   atomic_bool is_spmd, fails_at_exit;
-  lz_client *client;
+  _Atomic lz_cpu_backend cpu_backend;
+  lz_backend *_Atomic xla;           // Started when it is first needed.
+  lz_backend *executor, *reference;  // NULL unless the platform is the CPU.
   lz_cache *cache;
   lz_device *devices;
   int device_count;
-} runtime = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+} runtime = {.mutex = PTHREAD_MUTEX_INITIALIZER, .xla_mutex = PTHREAD_MUTEX_INITIALIZER};
 
 static void after_fork_in_child(void) {
   if (runtime.state != kNotStarted) runtime.state = kForked;
@@ -70,39 +77,63 @@ bool lz_runtime_is_spmd(void) {
   return runtime.is_spmd || (runtime.state < kStarted && lz_setting_is_on("XLA_USE_SPMD"));
 }
 
-void lz_runtime_use_spmd(void) {
-  pthread_mutex_lock(&runtime.mutex);
-  runtime.is_spmd = true;
-  if (runtime.state == kStarted) lz_device_partition(runtime.devices);
-  pthread_mutex_unlock(&runtime.mutex);
+static lz_status start_xla(void) {
+  pthread_mutex_lock(&runtime.xla_mutex);
+  lz_client *client = NULL;
+  lz_status status = runtime.xla ? NULL : lz_client_create(&runtime.options, &runtime.expected, &client);
+  if (client) runtime.xla = lz_xla_backend_create(client);
+  pthread_mutex_unlock(&runtime.xla_mutex);
+  return status;
+}
+
+// Under the mutex, as are the next two.
+static lz_status choose_backend(lz_backend **out_backend) {
+  bool is_divided = runtime.is_spmd && runtime.device_count > 1;
+  if (runtime.executor && runtime.cpu_backend != LZ_CPU_XLA && !is_divided && !lz_offline_is_on()) {
+    *out_backend = runtime.cpu_backend == LZ_CPU_REFERENCE ? runtime.reference : runtime.executor;
+    return NULL;
+  }
+  LZ_TRY(start_xla());
+  *out_backend = runtime.xla;
+  return NULL;
+}
+
+static lz_status apply_backend(void) {
+  lz_backend *backend = NULL;
+  LZ_TRY(choose_backend(&backend));
+  for (int i = 0; i < runtime.device_count; i++) lz_device_set_backend(&runtime.devices[i], backend);
+  if (runtime.is_spmd) lz_device_partition(runtime.devices);
+  return NULL;
 }
 
 static lz_status start(void) {
   const char *advice = runtime.options.missing_plugin_advice;
   if (!runtime.options.plugin_path)
     return lz_status_create(LZ_UNAVAILABLE, "%s", advice ? advice : "no PJRT plugin is configured");
-  bool is_tuned = true, is_spmd = false, is_explained = false;
+  bool has_executor = true, is_spmd = false, is_explained = false;
   LZ_TRY(lz_precision_read_environment());
-  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &is_tuned));
+  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &has_executor));
   LZ_TRY(lz_setting_flag("XLA_USE_SPMD", false, &is_spmd));
   LZ_TRY(lz_setting_flag("PT_XLA_DEBUG", false, &is_explained));  // Read again at each use.
-  if (!runtime.client) LZ_TRY(lz_client_create(&runtime.options, &runtime.expected, &runtime.client));
-  is_tuned &= lz_client_is_cpu(runtime.client);
-  if (is_tuned) LZ_TRY(lz_kernels_register(runtime.client));
-  lz_target target = lz_client_is_cuda(runtime.client) ? LZ_TARGET_CUDA : LZ_TARGET_PORTABLE;
-  if (lz_client_is_cpu(runtime.client)) target = LZ_TARGET_XLA_CPU;
-  if (lz_client_is_tpu(runtime.client)) {
-    target = LZ_TARGET_TPU;
-    lz_tpu_set_target(true);
+  if (!has_executor) runtime.cpu_backend = LZ_CPU_XLA;
+  if (is_spmd) runtime.is_spmd = true;
+  // Only a plugin can say what it is for, so one that the user has named is loaded at once.
+  if (strcmp(runtime.expected.platform, "cpu") != 0 || lz_setting_text("PJRT_LIBRARY_PATH"))
+    LZ_TRY(start_xla());
+  runtime.device_count = runtime.xla
+                             ? runtime.xla->device_count
+                             : (int)lz_min64(lz_max64(runtime.options.cpu_device_count, 1), LZ_MAX_DEVICES);
+  if (!runtime.executor && (!runtime.xla || !runtime.xla->is_accelerator)) {
+    runtime.executor = lz_cpu_backend_create(runtime.device_count, /*is_tuned=*/true, lz_runtime_xla);
+    runtime.reference = lz_cpu_backend_create(runtime.device_count, /*is_tuned=*/false, lz_runtime_xla);
   }
-  runtime.cache = lz_cache_create(runtime.client, is_tuned ? LZ_TARGET_TUNED_CPU : target);
-  runtime.device_count = lz_client_device_count(runtime.client);
+  lz_backend *backend = NULL;
+  LZ_TRY(choose_backend(&backend));
+  runtime.cache = lz_cache_create(&lz_explainer);
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
   for (int i = 0; i < runtime.device_count; i++)
-    LZ_TRY(lz_device_init(&runtime.devices[i], i, runtime.client, runtime.cache));
-  if (is_spmd) runtime.is_spmd = true;
-  if (runtime.is_spmd) lz_device_partition(runtime.devices);
-  return NULL;
+    LZ_TRY(lz_device_init(&runtime.devices[i], i, backend, runtime.cache));
+  return apply_backend();
 }
 
 static lz_status ensure_started(void) {
@@ -124,11 +155,69 @@ static lz_status ensure_started(void) {
   return status;
 }
 
+lz_status lz_runtime_xla(lz_backend **out_backend) {
+  LZ_TRY(ensure_started());
+  if (!runtime.xla) LZ_TRY(start_xla());
+  *out_backend = runtime.xla;
+  return NULL;
+}
+
+static lz_status change_backend(void) {
+  pthread_mutex_lock(&runtime.mutex);
+  lz_status status = runtime.state == kStarted ? apply_backend() : NULL;
+  pthread_mutex_unlock(&runtime.mutex);
+  return status;
+}
+
+lz_status lz_runtime_use_spmd(void) {
+  bool was_spmd = atomic_exchange(&runtime.is_spmd, true);
+  lz_status status = change_backend();
+  if (status) runtime.is_spmd = was_spmd;
+  return status;
+}
+
+lz_status lz_runtime_set_cpu_backend(lz_cpu_backend backend) {
+  if ((unsigned)backend > LZ_CPU_XLA)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "there is no CPU backend %d", backend);
+  LZ_TRY(ensure_started());
+  for (int i = 0; i < runtime.device_count; i++) LZ_TRY(lz_device_cut(&runtime.devices[i]));
+  runtime.cpu_backend = backend;
+  return change_backend();
+}
+
+lz_status lz_runtime_backend(const char **out_name) {
+  LZ_TRY(ensure_started());
+  *out_name = runtime.devices->recording.backend->name;
+  return NULL;
+}
+
+void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool is_read_only) {
+  lz_disk_choose(path, most_bytes, is_read_only);
+}
+
+lz_status lz_offline_write_programs(const char *folder) {
+  lz_offline_choose(folder, lz_runtime_step_count);
+  return change_backend();
+}
+
+lz_status lz_offline_compiler_create(const char *plugin_path, const char *topology, lz_topology *out_topology,
+                                     lz_offline_compiler **out_compiler) {
+  return lz_topology_open(plugin_path, topology, out_topology, out_compiler);
+}
+
+lz_status lz_offline_compile(lz_offline_compiler *compiler, const char *text, lz_program_memory *out_memory) {
+  return lz_offline_compile_file(compiler, text, out_memory);
+}
+
+static const char *platform(void) {
+  return runtime.executor ? "cpu" : lz_client_platform(lz_xla_client(runtime.xla));
+}
+
 lz_status lz_runtime_device(int index, lz_device **out_device) {
   LZ_TRY(ensure_started());
   if (index < 0 || index >= runtime.device_count) {
     return lz_status_create(LZ_UNAVAILABLE, "there is no device xla:%d; the %s plugin has %d", index,
-                            lz_client_platform(runtime.client), runtime.device_count);
+                            platform(), runtime.device_count);
   }
   *out_device = &runtime.devices[index];
   return NULL;
@@ -136,7 +225,7 @@ lz_status lz_runtime_device(int index, lz_device **out_device) {
 
 lz_status lz_runtime_platform(const char **out_name) {
   LZ_TRY(ensure_started());
-  *out_name = lz_client_platform(runtime.client);
+  *out_name = platform();
   return NULL;
 }
 
@@ -163,32 +252,35 @@ lz_status lz_device_wait(int device) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));
   LZ_TRY(lz_launcher_await_all(found->launcher));
-  return lz_launcher_take_error(found->launcher);
+  return lz_launcher_take_error(found->launcher, /*of_any_thread=*/false);
 }
 
 lz_status lz_device_gpu(int device, int *out_gpu) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));
   *out_gpu = -1;
-  return lz_client_is_cuda(found->client) ? lz_client_hardware_id(found->client, device, out_gpu) : NULL;
+  return strcmp(platform(), "cuda") == 0 ? lz_client_hardware_id(lz_xla_client(runtime.xla), device, out_gpu)
+                                         : NULL;
 }
 
 lz_status lz_device_id(int device, int *out_id) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));
-  *out_id = lz_client_device_id(found->client, device);
+  *out_id = runtime.xla ? lz_client_device_id(lz_xla_client(runtime.xla), device) : device;
   return NULL;
 }
 
 lz_status lz_runtime_join(const int *device_ids, int count) {
-  LZ_TRY(ensure_started());
-  return lz_client_join(runtime.client, device_ids, count);
+  lz_backend *xla = NULL;
+  LZ_TRY(lz_runtime_xla(&xla));
+  return lz_client_join(lz_xla_client(xla), device_ids, count);
 }
 
 lz_status lz_device_memory_use(int device, lz_memory_use *out_use) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));
-  return lz_client_memory_use(found->client, device, out_use);
+  if (runtime.executor) return lz_status_create(LZ_UNIMPLEMENTED, "the CPU does not count its memory");
+  return lz_client_memory_use(lz_xla_client(runtime.xla), device, out_use);
 }
 
 void lz_runtime_forget_programs(void) {
@@ -218,7 +310,8 @@ int64_t lz_runtime_uncapped_step_count(void) {
 lz_status lz_runtime_finish(void) {
   for (int i = 0; lz_runtime_is_started() && i < runtime.device_count; i++) {
     LZ_TRY(lz_device_cut_checks(&runtime.devices[i]));
-    LZ_TRY(lz_device_wait(i));
+    LZ_TRY(lz_launcher_await_all(runtime.devices[i].launcher));
+    LZ_TRY(lz_launcher_take_error(runtime.devices[i].launcher, /*of_any_thread=*/true));
   }
   return NULL;
 }
@@ -253,7 +346,7 @@ static void leave(int exit_status, void *unused) {
     if (exit_status == 0) report_unread(lz_runtime_finish());
     is_idle = becomes_idle();
     for (int i = 0; i < runtime.device_count; i++)
-      report_unread(lz_launcher_take_error(runtime.devices[i].launcher));
+      report_unread(lz_launcher_take_error(runtime.devices[i].launcher, /*of_any_thread=*/true));
   }
   bool must_fail = exit_status == 0 && runtime.fails_at_exit;
   if (is_idle && !must_fail) return;

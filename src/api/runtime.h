@@ -1,4 +1,4 @@
-// The process's one client and its devices, started on first use.
+// The process's backends and devices, started on first use.
 #ifndef LZ_API_RUNTIME_H_
 #define LZ_API_RUNTIME_H_
 
@@ -7,8 +7,11 @@
 // Starts the runtime if need be.
 LZ_MUST_USE lz_status lz_runtime_device(int index, lz_device **out_device);
 
-// XLA's threads do not exist in a forked child, and its locks may be held forever, so there nothing is
-// touched.
+// Starts XLA too, if steps have had no need of it.
+LZ_MUST_USE lz_status lz_runtime_xla(lz_backend **out_backend);
+
+// The runtime's threads do not exist in a forked child, and its locks may be held forever, so there nothing
+// is touched.
 bool lz_runtime_is_forked(void);
 
 #endif  // LZ_API_RUNTIME_H_

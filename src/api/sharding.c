@@ -7,7 +7,7 @@ static lz_status check_request(const lz_device *device, const lz_tensor *tensor,
                                const lz_sharding *sharding) {
   if (!lz_runtime_is_spmd() || device->recording.device != 0)
     return lz_status_create(LZ_INVALID_ARGUMENT, "only a tensor of the SPMD device can be sharded");
-  int count = lz_client_device_count(device->client);
+  int count = device->recording.backend->device_count;
   if (sharding->rank != tensor->rank || sharding->device_count != count) {
     return lz_status_create(LZ_INVALID_ARGUMENT,
                             "a sharding of %d dimensions over %d devices does not fit %d over %d",
@@ -42,7 +42,7 @@ static lz_status find_sharding(lz_device *device, const lz_tensor *tensor, bool 
 // A view has no sharding of its own, so it is given that of a copy.
 static lz_status compute_sharding(lz_device *device, const lz_tensor *tensor,
                                   const lz_sharding **out_sharding) {
-  if (device->is_capture)
+  if (device->recording.is_capture)
     return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no shardings yet");
   bool is_known = false;
   LZ_TRY(find_sharding(device, tensor, &is_known, out_sharding));
@@ -61,7 +61,7 @@ lz_status lz_tensor_sharding(const lz_tensor *tensor, lz_sharding *out_sharding)
   LZ_TRY(lz_device_of(tensor->storage, &device));
   LZ_TRY(compute_sharding(device, tensor, &found));
   lz_sharding whole = {tensor->rank,
-                       device->recording.is_partitioned ? lz_client_device_count(device->client) : 1};
+                       device->recording.is_partitioned ? device->recording.backend->device_count : 1};
   for (int i = 0; i < tensor->rank; i++) whole.parts[i] = 1;
   *out_sharding = found ? *found : whole;
   return NULL;

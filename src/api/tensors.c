@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "api/capture.h"
+#include "backends/cpu/backend.h"
 #include "backends/xla/lower.h"
 #include "base/trace.h"
 #include "ops/driver.h"
@@ -90,7 +91,7 @@ lz_status lz_tensor_upload(const lz_tensor *tensor, const void *data, const int6
   // Unlocked, so that a loader's thread does not hold up recording.
   int64_t start = lz_now_ns();
   lz_array *array = NULL;
-  LZ_TRY(lz_upload_for(tensor, device->client, sharding, data, data_strides, &array));
+  LZ_TRY(lz_upload_for(tensor, sharding, data, data_strides, &array));
   lz_metric_add_time_since("TransferToDeviceTime", start);
   lz_trace_add((lz_trace_event){LZ_TRACE_UPLOAD, .start_ns = start, .number = lz_type_bytes(&array->type)});
 
@@ -154,7 +155,8 @@ lz_status lz_tensors_print(const lz_tensor *tensors, int count, lz_target target
   lz_program *program = NULL;
   lz_device_lock(device);
   LZ_TRY(lz_unlock_with(device, to_program(device, tensors, count, &program)));
-  lz_status status = lz_program_lower(program, target, out_text);
+  lz_status status = target == LZ_TARGET_TUNED_CPU ? lz_cpu_print(program, out_text)
+                                                   : lz_program_lower(program, target, out_text);
   lz_program_release(program);
   return status;
 }
@@ -188,7 +190,7 @@ static lz_status check_tensors(const lz_device *device, const lz_request *reques
 }
 
 lz_status lz_run_if_eager(lz_device *device, lz_outputs *outputs) {
-  lz_status status = lz_thread_is_eager() && !device->is_capture ? lz_device_cut(device) : NULL;
+  lz_status status = lz_thread_is_eager() && !device->recording.is_capture ? lz_device_cut(device) : NULL;
   if (!status) return NULL;
   while (outputs->count) lz_storage_release(outputs->items[--outputs->count].storage);
   if (lz_status_code(status) != LZ_UNIMPLEMENTED) return status;

@@ -5,12 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/metrics.h"
 #include "base/names.h"
 #include "base/settings.h"
 
-enum { kPollNs = 50000000, kSecondNs = 1000000000, kStackBytes = 256 << 20 };
+enum { kPollNs = 50000000, kSecondNs = 1000000000 };
 
 static void (*_Atomic user_line)(char *, size_t);
 static bool (*_Atomic interrupted)(void);
@@ -65,10 +66,18 @@ lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), cons
   }
 }
 
-lz_status lz_thread_start(const char *name, void *(*run)(void *), void *context) {
+int lz_thread_id(void) {
+  static _Thread_local int id;
+  if (!id) id = gettid();
+  return id;
+}
+
+bool lz_thread_is_alive(int id) { return tgkill(getpid(), id, 0) == 0; }
+
+lz_status lz_thread_start(const char *name, size_t stack_bytes, void *(*run)(void *), void *context) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_attr_setstacksize(&attributes, stack_bytes);
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);

@@ -32,7 +32,14 @@ static inline void lz_monitor_wait(lz_monitor *monitor) {
 // Waits until `done`, which is called under the monitor, or until the host interrupts. Hold no lock.
 LZ_MUST_USE lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), const void *context);
 
-// Starts a detached thread that takes no signals and has a stack deep enough for XLA's compiler.
-LZ_MUST_USE lz_status lz_thread_start(const char *name, void *(*run)(void *), void *context);
+// The operating system's number for the calling thread.
+int lz_thread_id(void);
+bool lz_thread_is_alive(int id);
+
+enum { LZ_SHALLOW_STACK = 4 << 20, LZ_STACK_FOR_XLA = 256 << 20 };
+
+// Starts a detached thread that takes no signals.
+LZ_MUST_USE lz_status lz_thread_start(const char *name, size_t stack_bytes, void *(*run)(void *),
+                                      void *context);
 
 #endif  // LZ_BASE_HOST_H_

@@ -29,7 +29,8 @@ void lz_arena_add_block(lz_arena *arena, size_t bytes) {
   struct lz_arena_block **link = arena->current ? &arena->current->next : &arena->first;
   if (!*link || (*link)->bytes < bytes) {
     size_t size = bytes > kBlockBytes ? bytes : kBlockBytes;
-    struct lz_arena_block *block = lz_alloc(sizeof(*block) + size);
+    struct lz_arena_block *block = malloc(sizeof(*block) + size);
+    LZ_INVARIANT(block != NULL);
     block->bytes = size;
     block->next = *link;
     *link = block;
@@ -37,6 +38,12 @@ void lz_arena_add_block(lz_arena *arena, size_t bytes) {
   arena->current = *link;
   arena->next = arena->current->data;
   arena->left = arena->current->bytes;
+}
+
+int64_t lz_arena_bytes(const lz_arena *arena) {
+  size_t bytes = 0;
+  for (const struct lz_arena_block *block = arena->first; block; block = block->next) bytes += block->bytes;
+  return (int64_t)bytes;
 }
 
 void lz_arena_reset(lz_arena *arena) { *arena = (lz_arena){.first = arena->first}; }

@@ -42,6 +42,8 @@ static inline void *lz_arena_alloc(lz_arena *arena, size_t bytes) {
   return memory;
 }
 
+// Of all its blocks.
+int64_t lz_arena_bytes(const lz_arena *arena);
 // Forgets the contents but keeps the blocks, so that filling it again does not allocate.
 void lz_arena_reset(lz_arena *arena);
 void lz_arena_release(lz_arena *arena);

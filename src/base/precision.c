@@ -69,3 +69,30 @@ void lz_convert_floats(lz_dtype from, const void *source, int64_t count, lz_dtyp
     memcpy((char *)out_target + i * to_bytes, &bits, (size_t)to_bytes);
   }
 }
+
+#if defined(__x86_64__)
+enum { kFlushBits = 0x8040 };  // MXCSR's flush-to-zero and denormals-are-zero.
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+enum { kFlushBits = 1 << 24 };  // FPCR's flush-to-zero.
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+enum { kFlushBits = 0 };
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) { (void)mode; }
+#endif
+
+bool lz_thread_flushes_denormals(void) { return (float_mode() & kFlushBits) != 0; }
+
+bool lz_thread_flush_denormals(bool flushes) {
+  const uint64_t mode = float_mode();
+  const bool flushed = (mode & kFlushBits) != 0;
+  if (flushed != flushes) set_float_mode(flushes ? mode | kFlushBits : mode & ~(uint64_t)kFlushBits);
+  return flushed;
+}

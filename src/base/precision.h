@@ -18,6 +18,7 @@ lz_dtype lz_stored_dtype(lz_dtype dtype, int rank);
 typedef struct lz_numerics {
   lz_precision matmuls, convolutions;  // In float32.
   bool is_deterministic;
+  bool flushes_denormals;  // As the thread did that recorded the step. XLA decides for itself.
 } lz_numerics;
 
 #define LZ_LOOSEST_NUMERICS ((lz_numerics){LZ_PRECISION_MEDIUM, LZ_PRECISION_MEDIUM})
@@ -27,8 +28,14 @@ typedef struct lz_numerics {
 void lz_numerics_tighten(lz_numerics *numerics);
 
 static inline uint64_t lz_numerics_code(lz_numerics numerics) {
-  return numerics.matmuls | numerics.convolutions << 2 | (unsigned)numerics.is_deterministic << 4;
+  return numerics.matmuls | numerics.convolutions << 2 | (unsigned)numerics.is_deterministic << 4 |
+         (unsigned)numerics.flushes_denormals << 5;
 }
+
+// The calling thread's floating-point mode, which torch.set_flush_denormal changes. Setting returns the one
+// that it replaces.
+bool lz_thread_flushes_denormals(void);
+bool lz_thread_flush_denormals(bool flushes);
 
 // Converts between bfloat16, float32 and float64 on the host.
 void lz_convert_floats(lz_dtype from, const void *source, int64_t count, lz_dtype to, void *out_target);

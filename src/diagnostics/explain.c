@@ -27,9 +27,9 @@ struct lz_explanation {
   const char *_Atomic work;  // Interned; estimated at the first run that is traced.
 };
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // For the next two, and for storms.
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // For the next, and for storms.
 static LZ_LIST(lz_explanation *) live;
-static int program_count;
+static atomic_int program_count;
 static _Atomic int64_t run_count;
 static _Thread_local lz_explanation *untold;
 
@@ -48,19 +48,21 @@ static const lz_explanation *find_nearest(const lz_outline *outline) {
   return nearest;
 }
 
-lz_explanation *lz_explanation_create(const lz_plan *plan, const lz_program *program, lz_history *history) {
+static lz_explanation *explain(const lz_plan *plan, const lz_program *program, lz_history *history,
+                               bool compile_is_slow) {
   lz_explanation *self = lz_alloc(sizeof(lz_explanation));
-  self->references = 2;
+  self->references = 1 + compile_is_slow;
   self->start_ns = lz_now_ns();
   self->last_run = run_count;
   lz_outline_init(&self->outline, plan, program, history);
   self->call_count = self->outline.calls.count;
   self->family = lz_storm_family(&self->outline);
   history->false_alarms = history->new_call_count = 0;
+  self->number = ++program_count;
+  if (!compile_is_slow) return self;
 
   pthread_mutex_lock(&mutex);
   const lz_explanation *nearest = find_nearest(&self->outline);
-  self->number = ++program_count;
   self->nearest_number = nearest ? nearest->number : 0;
   self->change = lz_outline_compare(&self->outline, nearest ? &nearest->outline : NULL);
   LZ_PUSH(live, self);
@@ -78,7 +80,7 @@ static void drop_reference(lz_explanation *self) {
   free(self);
 }
 
-void lz_explanation_release(lz_explanation *explanation) {
+static void release(lz_explanation *explanation) {
   if (!explanation) return;
   pthread_mutex_lock(&mutex);
   for (int i = 0; i < live.count; i++) {
@@ -89,12 +91,12 @@ void lz_explanation_release(lz_explanation *explanation) {
   drop_reference(explanation);
 }
 
-void lz_explanation_finish(lz_explanation *explanation, bool was_on_disk) {
+static void prepared(lz_explanation *explanation, bool was_on_disk) {
   explanation->was_on_disk = was_on_disk;
   explanation->end_ns = lz_now_ns();
 }
 
-void lz_explanation_add_run(lz_explanation *explanation, int device, int64_t start_ns) {
+static void ran(lz_explanation *explanation, int device, int64_t start_ns) {
   explanation->last_run = ++run_count;
   if (!lz_trace_is_on()) return;
   int64_t end_ns = lz_now_ns();
@@ -170,7 +172,7 @@ static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut
   free(detail.items);
 }
 
-void lz_explanations_tell(lz_cut_cause cause) {
+static void tell_untold(lz_cut_cause cause) {
   if (!untold) return;
   // Taken first, since the host's callbacks may end steps of their own.
   lz_explanation *next = untold;
@@ -183,3 +185,6 @@ void lz_explanations_tell(lz_cut_cause cause) {
     drop_reference(self);
   }
 }
+
+const lz_observer lz_explainer = {
+    .explain = explain, .prepared = prepared, .ran = ran, .release = release, .cut = tell_untold};

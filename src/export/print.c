@@ -23,14 +23,11 @@ typedef struct boundary {
 static void add_checks(lz_graph *graph, boundary *ends, lz_export_program *out_program) {
   int count = out_program->check_count = graph->checks.count;
   out_program->checks = lz_alloc((size_t)count * sizeof(lz_export_check));
-  lz_value *failed = lz_alloc((size_t)count * sizeof(lz_value));
   for (int i = 0; i < count; i++) {
     lz_check check = graph->checks.items[i];
     out_program->checks[i] = (lz_export_check){check.code, check.op, check.message};
-    failed[i] = lz_reshape(check.failed, LZ_SHAPE(1));
   }
-  if (count) LZ_PUSH(ends->results, lz_concat(failed, count, 0));
-  free(failed);
+  if (count) LZ_PUSH(ends->results, lz_error_flags(graph));
 }
 
 // Comparing values finds every write, also one that an operator's schema hides.

@@ -1,30 +1,32 @@
 #include "ir/array.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 
-lz_array *lz_array_create(lz_client *client, const lz_type *type, int shard_count) {
+lz_array *lz_array_create(lz_backend *backend, const lz_type *type) {
+  int shard_count = backend ? backend->device_count : 0;
   lz_array *array = lz_alloc(sizeof(lz_array) + (size_t)shard_count * sizeof(lz_buffer *));
   atomic_init(&array->references, 1);
-  array->client = client;
+  array->backend = backend;
   array->type = *type;
   array->shard_count = shard_count;
   return array;
 }
 
-lz_array *lz_array_adopt(lz_client *client, const lz_type *type, lz_buffer *buffer) {
-  lz_array *array = lz_array_create(client, type, lz_client_device_count(client));
+lz_array *lz_array_adopt(lz_backend *backend, const lz_type *type, lz_buffer *buffer) {
+  lz_array *array = lz_array_create(backend, type);
   array->shards[0] = buffer;
   array->state = LZ_ARRAY_READY;
   return array;
 }
 
-lz_status lz_array_upload(lz_client *client, int device, const lz_type *type, const void *data,
+lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, const void *data,
                           lz_array **out_array) {
   lz_buffer *buffer = NULL;
-  LZ_TRY(lz_buffer_upload(client, device, type, data, &buffer));
-  *out_array = lz_array_adopt(client, type, buffer);
+  LZ_TRY(backend->buffers->upload(backend, device, type, data, &buffer));
+  *out_array = lz_array_adopt(backend, type, buffer);
   (*out_array)->is_uploaded = true;
   return NULL;
 }
@@ -35,9 +37,33 @@ lz_array *lz_array_retain(lz_array *array) {
 }
 
 void lz_array_release(lz_array *array) {
-  if (!array || atomic_fetch_sub(&array->references, 1) > 1) return;
-  for (int i = 0; i < array->shard_count; i++) lz_buffer_release(array->client, array->shards[i]);
-  if (array->give_back) array->give_back(array->lender);
-  lz_status_release(array->error);
-  free(array);
+  while (array && atomic_fetch_sub(&array->references, 1) == 1) {
+    lz_array *copy = array->foreign_copy;
+    for (int i = 0; i < array->shard_count; i++)
+      array->backend->buffers->release(array->backend, array->shards[i]);
+    if (array->give_back) array->give_back(array->lender);
+    lz_failure_release(array->failure);
+    free(array);
+    array = copy;
+  }
+}
+
+lz_status lz_array_tell(const lz_array *array) {
+  bool is_due = array->state == LZ_ARRAY_POISONED || (array->failure && !array->failure->is_told);
+  return is_due ? lz_failure_tell(array->failure) : NULL;
+}
+
+lz_status lz_array_for(lz_array *array, lz_backend *backend, int device, lz_array **out_array) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  *out_array = array;
+  if (array->backend->buffers == backend->buffers) return NULL;
+  pthread_mutex_lock(&mutex);
+  lz_status status = NULL;
+  if (!array->foreign_copy) {
+    const void *data = array->backend->buffers->host_data(array->backend, array->shards[0]);
+    status = lz_array_upload(backend, device, &array->type, data, &array->foreign_copy);
+  }
+  *out_array = array->foreign_copy;
+  pthread_mutex_unlock(&mutex);
+  return status;
 }

@@ -3,18 +3,17 @@
 #ifndef LZ_IR_ARRAY_H_
 #define LZ_IR_ARRAY_H_
 
-#include <stdatomic.h>
-
-#include "backends/xla/pjrt/client.h"
+#include "base/failure.h"
+#include "ir/backend.h"
 
 typedef enum lz_array_state { LZ_ARRAY_PROMISED, LZ_ARRAY_READY, LZ_ARRAY_POISONED } lz_array_state;
 
 typedef struct lz_array {
   atomic_int references;
-  // Set last, by whoever computes the array. After that the error and the shards may be read.
+  // Set last, by whoever computes the array. After that the failure and the shards may be read.
   _Atomic lz_array_state state;
-  lz_status error;  // Why it is poisoned.
-  lz_client *client;
+  lz_failure *failure;  // Why it is poisoned. A ready array has one if that undid its update.
+  lz_backend *backend;
   lz_type type;
   const lz_sharding *sharding;  // Interned.
   bool is_uploaded;
@@ -22,26 +21,34 @@ typedef struct lz_array {
   // end.
   void (*give_back)(void *lender);
   void *lender;
+  struct lz_array *foreign_copy;  // For another backend, once that has read it.
 
   // Under the device's lock:
   int owners;                     // Who may still read it. With none, a step may overwrite it.
   const struct lz_result *input;  // Its node in the pending graph, if any.
 
-  // A place for each of the client's devices. An array of one device fills only the first; the launcher of a
-  // partitioned step copies that to the others.
+  // A place for each of the backend's devices. An array of one device fills only the first; the launcher of a
+  // partitioned step copies that to the others. A donated one is emptied.
   int shard_count;
   lz_buffer *shards[];
 } lz_array;
 
-// A promised array with one reference and no owner.
-lz_array *lz_array_create(lz_client *client, const lz_type *type, int shard_count);
+// A promised array with one reference and no owner. Without a backend it never gets a value.
+lz_array *lz_array_create(lz_backend *backend, const lz_type *type);
 // A ready array that takes over one buffer.
-lz_array *lz_array_adopt(lz_client *client, const lz_type *type, lz_buffer *buffer);
+lz_array *lz_array_adopt(lz_backend *backend, const lz_type *type, lz_buffer *buffer);
 // A ready array with a copy of row-major `data`.
-LZ_MUST_USE lz_status lz_array_upload(lz_client *client, int device, const lz_type *type, const void *data,
+LZ_MUST_USE lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, const void *data,
                                       lz_array **out_array);
-// Both from any thread.
+
+// These from any thread.
 lz_array *lz_array_retain(lz_array *array);
 void lz_array_release(lz_array *array);
+// For a computed array that the user is about to get: why it is poisoned, or why its update was undone if
+// nobody has been told of that yet.
+LZ_MUST_USE lz_status lz_array_tell(const lz_array *array);
+// The array itself if `backend` can use its buffers, or else a copy that lasts as long as it does. Only the
+// CPU has two backends, so the array must then be whole, and in host memory.
+LZ_MUST_USE lz_status lz_array_for(lz_array *array, lz_backend *backend, int device, lz_array **out_array);
 
 #endif  // LZ_IR_ARRAY_H_

@@ -123,6 +123,14 @@ lz_value lz_sort(lz_value keys, lz_value payload, int dim);
 lz_value lz_matmul(lz_value a, lz_value b);
 lz_value lz_general_conv(lz_value x, lz_value weight, const lz_general_conv_attrs *attrs);
 
+// ---- Run-time checks ----
+
+void lz_graph_add_check(lz_graph *graph, lz_check check);
+// The number of the calling thread's latest, or 0.
+int lz_graph_latest_check(const lz_graph *graph);
+// A vector with a bool for each check, which says whether it failed. NULL if there are none.
+lz_value lz_error_flags(lz_graph *graph);
+
 // ---- The rest ----
 
 // The same value, which XLA must split so. `sharding` is interned.
@@ -138,8 +146,5 @@ lz_value lz_fft(lz_value x, lz_fft_kind kind, int rank, int64_t real_length);
 // The lower factor; the other triangle is unspecified, and a matrix that has no factor gives NaN.
 lz_value lz_cholesky(lz_value a);
 lz_value lz_triangular_solve(lz_value a, lz_value b, lz_solve_attrs attrs);
-// A call to the FFI handler `name`, with row-major operands and results. `params` has only 64-bit fields.
-lz_value lz_kernel(lz_graph *graph, const char *name, const lz_value *operands, int operand_count,
-                   const lz_type *types, int type_count, const void *params, size_t param_bytes);
 
 #endif  // LZ_IR_BUILD_H_

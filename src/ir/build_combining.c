@@ -1,8 +1,5 @@
 // Builders of reductions, products and the other primitives that combine elements.
 #include <float.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "ir/build.h"
 
@@ -87,17 +84,4 @@ lz_value lz_cholesky(lz_value a) { return lz_graph_add(lz_graph_of(a), &(lz_node
 lz_value lz_triangular_solve(lz_value a, lz_value b, lz_solve_attrs attrs) {
   return lz_graph_add(lz_graph_of(a),
                       &(lz_node_spec){LZ_TRIANGULAR_SOLVE, LZ_OPERANDS(a, b), LZ_ATTRS(attrs)});
-}
-
-lz_value lz_kernel(lz_graph *graph, const char *name, const lz_value *operands, int operand_count,
-                   const lz_type *types, int type_count, const void *params, size_t param_bytes) {
-  LZ_INVARIANT(strlen(name) < sizeof((lz_kernel_header){0}.name));
-  size_t bytes = sizeof(lz_kernel_header) + param_bytes;
-  char *attrs = lz_alloc(bytes);
-  snprintf(attrs, sizeof(lz_kernel_header), "%s", name);
-  if (param_bytes) memcpy(attrs + sizeof(lz_kernel_header), params, param_bytes);
-  lz_value result = lz_graph_add(
-      graph, &(lz_node_spec){LZ_KERNEL, operands, operand_count, attrs, bytes, types, type_count});
-  free(attrs);
-  return result;
 }

@@ -37,11 +37,16 @@ struct lz_node {
   } bound;
 };
 
-// A run-time check: `failed` is one bool, and `message` says what it means.
+// A run-time check: `failed` is one bool, and `message` says what it means. Checks are numbered from 1.
 typedef struct lz_check {
   lz_value failed;
   const char *op, *message;  // Both live as long as the process.
   lz_code code;
+  int cause;  // If not 0, it stands for this check of another thread, and for all before that one.
+
+  // Set by lz_graph_add_check:
+  int thread, previous;  // Who recorded it, and that thread's check before it, or 0.
+  lz_value any_failed;   // It, or one before it in its thread.
 } lz_check;
 
 struct lz_graph {

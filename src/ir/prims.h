@@ -114,7 +114,7 @@ enum {
   X(EXCHANGE_PAIRS, exchange_pairs, "stablehlo.collective_permute", exchange_pairs, ANY, PLAIN) \
   X(CUDNN_ATTENTION, cudnn_attention, "stablehlo.custom_call", cudnn_attention, FLOAT, DECLARED) \
   X(BARRIER, barrier, "stablehlo.optimization_barrier", barrier, ANY, DECLARED) \
-  X(KERNEL, kernel, "stablehlo.custom_call", kernel, ANY, DECLARED)
+  X(KERNEL, kernel, "kernel", kernel, ANY, DECLARED)
 
 #define LZ_COMPOSITE_PRIMS(X) \
   X(CONV, conv, "conv", conv, NUMBER, COMPOSITE) \
@@ -160,6 +160,7 @@ extern const lz_prim_info lz_prims[LZ_PRIM_COUNT];
 // SHARD: the lz_axes that XLA may split further. MUL, DIV: none, or one word if made by lz_fusible.
 // MATMUL: none, or for the tuned kernel, which then must take it, the `part_depth` of an lz_gemm.
 // BARRIER: none. Its results are its operands. Only XLA's passes make one, so no other backend sees it.
+// KERNEL: which of the CPU's kernels, and then its parameters.
 // PAD, SLICE, SLICE_UPDATE and REDUCE_WINDOW have one struct for each dimension.
 
 typedef enum lz_comparison { LZ_EQ, LZ_NE, LZ_LT, LZ_LE, LZ_GT, LZ_GE } lz_comparison;
@@ -250,12 +251,5 @@ typedef struct lz_cudnn_attention_attrs {
   int64_t is_backward, has_bias, causal;
   double scale;
 } lz_cudnn_attention_attrs;
-
-// KERNEL: this, then any words, which the handler gets as the i64 array attribute "params".
-typedef struct lz_kernel_header {
-  char name[32];
-  uint8_t overwrites[16];  // For the first results: 1 + the operand, of the same type, whose buffer it takes;
-                           // or 0.
-} lz_kernel_header;
 
 #endif  // LZ_IR_PRIMS_H_

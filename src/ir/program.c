@@ -16,19 +16,19 @@ void lz_program_release(lz_program *program) {
   free(program);
 }
 
-static bool is_used(const lz_node *node, const int *uses) {
+bool lz_node_is_used(const lz_node *node, const int *uses) {
   for (int i = 0; i < node->result_count; i++) {
     if (uses[node->results[i].id]) return true;
   }
   return false;
 }
 
-static int *count_uses(const lz_program *program) {
+int *lz_program_count_uses(const lz_program *program) {
   int *uses = lz_alloc((size_t)program->graph.value_count * sizeof(int));
   for (int i = 0; i < program->outputs.count; i++) uses[program->outputs.items[i].value->id]++;
   for (int i = program->graph.nodes.count - 1; i >= 0; i--) {
     const lz_node *node = program->graph.nodes.items[i];
-    if (!is_used(node, uses)) continue;
+    if (!lz_node_is_used(node, uses)) continue;
     for (int j = 0; j < node->operand_count; j++) uses[node->operands[j]->id]++;
   }
   return uses;
@@ -55,7 +55,7 @@ lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, voi
   lz_program *program = lz_program_create();
   program->numerics = source->numerics;
   program->assignment = source->assignment;
-  int *uses = count_uses(source);
+  int *uses = lz_program_count_uses(source);
   lz_value *mapped = lz_alloc((size_t)source->graph.value_count * sizeof(lz_value));
   lz_rewriter rewriter = {source, &program->graph, mapped, uses, context};
   LZ_LIST(lz_value) operands = {0};
@@ -67,7 +67,7 @@ lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, voi
   }
   for (int i = 0; i < source->graph.nodes.count && !program->graph.error; i++) {
     const lz_node *node = source->graph.nodes.items[i];
-    if (lz_node_has(node, LZ_PRIM_PARAMETER) || !is_used(node, uses)) continue;
+    if (lz_node_has(node, LZ_PRIM_PARAMETER) || !lz_node_is_used(node, uses)) continue;
     operands.count = 0;
     for (int j = 0; j < node->operand_count; j++) LZ_PUSH(operands, mapped[node->operands[j]->id]);
     rewrite_node(&rewriter, rule, node, operands.items);

@@ -2,6 +2,7 @@
 #ifndef LZ_IR_PROGRAM_H_
 #define LZ_IR_PROGRAM_H_
 
+#include "base/assignment.h"
 #include "base/precision.h"
 #include "ir/graph.h"
 
@@ -28,6 +29,12 @@ void lz_program_release(lz_program *program);
 // composite node is left, and each sharding fits its value, and each donor is used once and has its output's
 // type and sharding.
 LZ_MUST_USE lz_status lz_program_verify(const lz_program *program);
+
+// By the id of a value: how many of the nodes that an output needs read it, counting outputs. Free the table.
+int *lz_program_count_uses(const lz_program *program);
+bool lz_node_is_used(const lz_node *node, const int *uses);
+// Roughly what computing a node takes, in floating-point operations, judging by sizes alone.
+double lz_node_work(const lz_node *node);
 
 // ---- Rewriting: one pass over a program that builds another ----
 

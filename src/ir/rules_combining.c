@@ -1,5 +1,4 @@
 // Shape rules of reductions, products and the other primitives that combine elements.
-#include <string.h>
 
 #include "ir/rules.h"
 
@@ -122,16 +121,7 @@ void lz_triangular_solve_rule(lz_node *node) {
   lz_node_share_type(node, b->type);
 }
 
-void lz_kernel_rule(lz_node *node) {
-  LZ_REQUIRE(node, (size_t)node->attr_count * sizeof(int64_t) >= sizeof(lz_kernel_header));
-  const lz_kernel_header *header = lz_node_attrs(node);
-  LZ_REQUIRE(node, memchr(header->name, '\0', sizeof(header->name)) != NULL);
-  for (int i = 0; i < LZ_COUNT_OF(header->overwrites); i++) {
-    int operand = header->overwrites[i] - 1;
-    LZ_REQUIRE(node, operand < 0 || (operand < node->operand_count && i < node->result_count &&
-                                     lz_type_equal(node->operands[operand]->type, node->results[i].type)));
-  }
-}
+void lz_kernel_rule(lz_node *node) { LZ_REQUIRE(node, node->attr_count > 0); }
 
 void lz_cudnn_attention_rule(lz_node *node) {
   LZ_REQUIRE(node, (size_t)node->attr_count * sizeof(int64_t) == sizeof(lz_cudnn_attention_attrs));

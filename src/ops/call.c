@@ -196,9 +196,14 @@ bool lz_require_same_dtype(lz_call *call, unsigned args) {
   return true;
 }
 
+void lz_require_support(lz_call *call, lz_prim prim, lz_dtype dtype) {
+  const lz_backend *backend = call->state->backend;
+  if (!backend->supports(backend, prim, dtype)) lz_decline(call, "a dtype that the device lacks");
+}
+
 static void add_check(lz_call *call, lz_value bad, lz_code code, const char *message) {
   lz_value failed = lz_reduce(LZ_OR, lz_convert(bad, LZ_BOOL), lz_axes_range(0, lz_rank(bad)));
-  if (!lz_failed(call)) LZ_PUSH(call->graph->checks, (lz_check){failed, call->op->name, message, code});
+  lz_graph_add_check(call->graph, (lz_check){failed, call->op->name, message, code});
 }
 
 void lz_check_at_run_time(lz_call *call, lz_value bad, const char *message) {

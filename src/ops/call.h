@@ -139,6 +139,8 @@ void lz_decline_if_written(lz_call *call, const lz_arg *entry);
 // Leaves the call to PyTorch's composite or to the host. `why` is a short phrase: "complex weights".
 #define lz_decline(call, why) lz_graph_fail((call)->graph, LZ_UNIMPLEMENTED, "%s", why)
 static inline bool lz_failed(const lz_call *call) { return call->graph->error != NULL; }
+// Declines the call if the device cannot run the primitive in that dtype.
+void lz_require_support(lz_call *call, lz_prim prim, lz_dtype dtype);
 // Fails unless the tensors among `args`, as LZ_ARG(i) bits, share one dtype. Returns whether they do.
 bool lz_require_same_dtype(lz_call *call, unsigned args);
 // For what only the run can know: if any element of `bad` is true, the next read raises an IndexError with

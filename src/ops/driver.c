@@ -307,6 +307,7 @@ lz_status lz_op_record(const lz_op *op, const lz_request *request, lz_recording 
   }
   struct lz_call_state state;  // Not zeroed: most calls touch little of it.
   state.mark = ++recording->last_mark;
+  state.backend = recording->backend;
   state.motion = &recording->motion;
   state.motion->caller = op;
   state.writes = NULL;
@@ -324,7 +325,7 @@ lz_status lz_op_record(const lz_op *op, const lz_request *request, lz_recording 
 
   if (request->form == LZ_FORM_FOREACH || request->form == LZ_FORM_FOREACH_IN_PLACE) {
     run_foreach(&self, request);
-  } else if (request->form == LZ_FORM_OUT || !run_in_frame(&self)) {
+  } else if (request->form == LZ_FORM_OUT || !recording->backend->compile_is_slow || !run_in_frame(&self)) {
     run_call(&self);
   }
   for (const lz_deferred_write *write = state.writes; write && !graph->error; write = write->next) {

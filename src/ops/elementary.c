@@ -1,7 +1,6 @@
 // The functions of <math.h> and <complex.h>.
 #include <math.h>
 
-#include "backends/xla/passes/tpu.h"
 #include "ops/formula.h"
 
 // ---- Signs and rounding ----
@@ -34,7 +33,7 @@ static lz_value round_to_decimals(lz_call *call) {
 
 static lz_value next_after(lz_call *call) {
   lz_value from = lz_arg_promoted(call, 0);
-  if (lz_dtype_of(from) == LZ_F64 && lz_tpu_is_target()) return lz_decline(call, "float64 on a TPU");
+  lz_require_support(call, LZ_NEXTAFTER, lz_dtype_of(from));
   return lz_nextafter(from, lz_arg_promoted(call, 1));
 }
 

@@ -1,7 +1,6 @@
 // The three transforms that all of torch.fft is made of. Their arguments start (self, dim, normalization).
 #include <math.h>
 
-#include "backends/xla/passes/tpu.h"
 #include "ops/formula.h"
 #include "tensor/layout.h"
 
@@ -9,7 +8,7 @@ enum { kMostFftDims = 3 };  // Of one StableHLO op.
 enum { kUnscaled, kByRootOfLength, kByLength };
 
 static lz_value signal_arg(lz_call *call) {
-  if (lz_dtype_real(call->dtype) == LZ_F64 && lz_tpu_is_target()) return lz_decline(call, "float64 on a TPU");
+  lz_require_support(call, LZ_FFT, call->dtype);
   return call->dtype == lz_dtype_widen(call->dtype) ? lz_arg_value(call, 0)
                                                     : lz_decline(call, "16-bit floats");
 }

@@ -16,6 +16,7 @@ typedef struct lz_deferred_write {
 } lz_deferred_write;
 
 struct lz_call_state {
+  const lz_backend *backend;
   lz_motion *motion;
   uint64_t mark;  // Is set on each storage that has a deferred write.
   lz_deferred_write *writes, **last_write;

@@ -2,34 +2,47 @@
 
 #include <stdlib.h>
 
-#include "backends/xla/compile.h"
-#include "backends/xla/pjrt/identity.h"
-
-// An executable holds machine code and mappings, so the least recently used one makes room.
-enum { kMostEntries = 256 };
+// The entry that was used longest ago makes room. XLA's executables hold machine code and mappings, so they
+// are counted. The executor's are weighed, but a few are kept whatever their size.
+enum { kMostEntries = 256, kMostBytes = 32 << 20, kFewestEntries = 4 };
 
 struct lz_cache {
-  lz_compiler compiler;
+  const lz_observer *observer;
   lz_monitor monitor;
   LZ_LIST(lz_compiled *) entries;
   int64_t clock;
   atomic_int compiling;
 };
 
-lz_cache *lz_cache_create(lz_client *client, lz_target target) {
+lz_cache *lz_cache_create(const lz_observer *observer) {
   lz_cache *cache = lz_alloc(sizeof(lz_cache));
-  cache->compiler = (lz_compiler){client, target, lz_client_identity(client)};
+  cache->observer = observer;
   lz_monitor_init(&cache->monitor);
   return cache;
 }
 
+const lz_observer *lz_cache_observer(const lz_cache *cache) { return cache->observer; }
+
+static lz_compiled *new_entry(lz_cache *cache, lz_backend *backend) {
+  lz_compiled *compiled = lz_alloc(sizeof(lz_compiled));
+  *compiled = (lz_compiled){.references = 1, .cache = cache, .backend = backend};
+  return compiled;
+}
+
+lz_compiled *lz_cache_adopt(lz_cache *cache, lz_backend *backend, lz_prepared prepared) {
+  lz_compiled *compiled = new_entry(cache, backend);
+  compiled->prepared = prepared;
+  compiled->is_done = true;
+  return compiled;
+}
+
 void lz_compiled_release(lz_compiled *compiled) {
   if (!compiled || atomic_fetch_sub(&compiled->references, 1) > 1) return;
-  lz_executable_release(compiled->cache->compiler.client, compiled->executable);
-  lz_explanation_release(compiled->explanation);
+  compiled->backend->release_executable(compiled->backend, compiled->prepared.executable);
+  compiled->cache->observer->release(compiled->explanation);
   lz_program_release(compiled->program);
   lz_status_release(compiled->error);
-  free(compiled->shardings);
+  free((void *)compiled->prepared.shardings);
   free(compiled);
 }
 
@@ -42,65 +55,96 @@ static void remove_entry(lz_cache *cache, const lz_compiled *compiled) {
   }
 }
 
+static void make_room(lz_cache *cache) {
+  while (cache->entries.count > kFewestEntries) {
+    const lz_compiled *oldest = cache->entries.items[0];
+    int64_t bytes = 0;
+    for (int i = 0; i < cache->entries.count; i++) {
+      const lz_compiled *entry = cache->entries.items[i];
+      if (entry->last_use < oldest->last_use) oldest = entry;
+      if (entry->is_done) bytes += entry->prepared.bytes;
+    }
+    if (cache->entries.count < kMostEntries && bytes < kMostBytes) return;
+    remove_entry(cache, oldest);
+  }
+}
+
+static void prepare(lz_compiled *compiled) {
+  int64_t start_ns = lz_now_ns();
+  lz_status status = compiled->backend->prepare(compiled->backend, compiled->program, &compiled->prepared);
+  compiled->error = lz_status_prefix(status, "the step did not compile");
+  bool was_on_disk = compiled->prepared.was_on_disk;
+  lz_counter_add(was_on_disk ? "CachedCompile" : "UncachedCompile", 1);
+  if (!was_on_disk) lz_metric_add_time_since("CompileTime", start_ns);
+  if (compiled->explanation) {
+    compiled->cache->observer->prepared(compiled->explanation, was_on_disk);
+  } else {
+    lz_program_release(compiled->program);
+    compiled->program = NULL;
+  }
+}
+
 static void *compile(void *context) {
   lz_compiled *compiled = context;
   lz_cache *cache = compiled->cache;
-  bool was_on_disk = false;
-  compiled->error = lz_compile(&cache->compiler, compiled->program, &compiled->executable, &was_on_disk);
-  if (!compiled->error && compiled->program->assignment.is_partitioned) {
-    int count = compiled->program->outputs.count;
-    compiled->shardings = lz_alloc((size_t)count * sizeof(lz_sharding *));
-    compiled->error =
-        lz_executable_shardings(cache->compiler.client, compiled->executable, count, compiled->shardings);
-  }
-  lz_explanation_finish(compiled->explanation, was_on_disk);
-
+  prepare(compiled);
   lz_monitor_lock(&cache->monitor);
   compiled->is_done = true;
   if (compiled->error) remove_entry(cache, compiled);
   lz_monitor_notify(&cache->monitor);
   lz_monitor_unlock(&cache->monitor);
-  lz_compiled_release(
-      compiled);  // NOLINT(clang-analyzer-unix.Malloc): this thread has a reference of its own.
+  // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): this thread has a reference of its own.
+  lz_compiled_release(compiled);
   cache->compiling--;
   return NULL;
 }
 
-static lz_status add_entry(lz_cache *cache, const lz_plan *plan, lz_history *history,
-                           lz_compiled **out_compiled) {
-  lz_program *program = NULL;
-  LZ_TRY(lz_plan_to_program(plan, &program));
-  lz_compiled *compiled = lz_alloc(sizeof(lz_compiled));
-  // One reference is the cache's and one the thread's.
-  *compiled = (lz_compiled){2, cache, plan->hash, lz_plan_skeleton_hash(plan), program};
-  compiled->explanation = lz_explanation_create(plan, program, history);
-  cache->compiling++;
-  lz_status status = lz_thread_start("lazuli-compile", compile, compiled);
+static lz_status start_compiling(lz_compiled *compiled) {
+  if (!compiled->backend->compile_is_slow) {
+    prepare(compiled);
+    compiled->is_done = true;
+    return lz_status_copy(compiled->error);
+  }
+  compiled->references++;
+  compiled->cache->compiling++;
+  lz_status status = lz_thread_start("lazuli-compile", LZ_STACK_FOR_XLA, compile, compiled);
   if (status) {
-    cache->compiling--;
-    compiled->references = 1;
-    lz_compiled_release(compiled);
-    return status;
+    compiled->cache->compiling--;
+    compiled->references--;
   }
-  if (cache->entries.count == kMostEntries) {
-    const lz_compiled *oldest = cache->entries.items[0];
-    for (int i = 1; i < cache->entries.count; i++) {
-      if (cache->entries.items[i]->last_use < oldest->last_use) oldest = cache->entries.items[i];
-    }
-    remove_entry(cache, oldest);
-  }
-  *out_compiled = LZ_PUSH(cache->entries, compiled);
-  return NULL;
+  return status;
 }
 
-lz_status lz_cache_get(lz_cache *cache, const lz_plan *plan, lz_history *history,
+static lz_status add_entry(lz_cache *cache, lz_backend *backend, const lz_plan *plan, lz_history *history,
+                           lz_compiled **out_compiled) {
+  make_room(cache);
+  lz_program *program = NULL;
+  LZ_TRY(lz_plan_to_program(plan, &program));
+  lz_compiled *compiled = new_entry(cache, backend);
+  compiled->hash = plan->hash;
+  compiled->program = program;
+  for (int i = 0; i < plan->nodes.count; i++) compiled->work += lz_node_work(plan->nodes.items[i]);
+  if (lz_cache_explains(backend))
+    compiled->explanation = cache->observer->explain(plan, program, history, backend->compile_is_slow);
+  lz_status status = start_compiling(compiled);
+  if (status) lz_compiled_release(compiled);
+  *out_compiled = status ? NULL : LZ_PUSH(cache->entries, compiled);
+  return status;
+}
+
+lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const lz_plan *plan, lz_history *history,
                        lz_compiled **out_compiled) {
   lz_monitor_lock(&cache->monitor);
   lz_compiled *found = NULL;
   for (int i = 0; i < cache->entries.count && !found; i++) {
-    if (lz_hash128_equal(cache->entries.items[i]->hash, plan->hash)) found = cache->entries.items[i];
+    lz_compiled *entry = cache->entries.items[i];
+    if (lz_hash128_equal(entry->hash, plan->hash) && entry->backend == backend) found = entry;
   }
-  lz_status status = found ? NULL : add_entry(cache, plan, history, &found);
+  if (found && !found->explanation && lz_cache_explains(backend)) {
+    remove_entry(cache, found);
+    found = NULL;
+  }
+  lz_status status = found ? NULL : add_entry(cache, backend, plan, history, &found);
   if (found) {
     found->references++;
     found->last_use = cache->clock++;
@@ -126,6 +170,7 @@ lz_status lz_compiled_await(lz_compiled *compiled) {
 }
 
 lz_status lz_compiled_await_uninterrupted(lz_compiled *compiled) {
+  if (compiled->is_done) return lz_status_copy(compiled->error);
   lz_monitor *monitor = &compiled->cache->monitor;
   lz_monitor_lock(monitor);
   while (!compiled->is_done) lz_monitor_wait(monitor);

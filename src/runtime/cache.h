@@ -1,35 +1,44 @@
-// The executables of the steps seen so far, shared by a client's devices. Thread-safe.
+// The executables of the steps seen so far, shared by all devices. Thread-safe.
 #ifndef LZ_RUNTIME_CACHE_H_
 #define LZ_RUNTIME_CACHE_H_
 
 #include "base/host.h"
-#include "diagnostics/explain.h"
+#include "base/trace.h"
+#include "runtime/observer.h"
 
 typedef struct lz_cache lz_cache;
 
 typedef struct lz_compiled {
   atomic_int references;
   lz_cache *cache;
+  lz_backend *backend;
   lz_hash128 hash;
-  uint64_t skeleton_hash;
-  lz_program *program;  // As recorded, for comparing later steps with.
-  lz_explanation *explanation;
+  lz_program *program;          // As recorded. Kept only for the explanation.
+  lz_explanation *explanation;  // May be NULL.
+  double work;                  // The sum of lz_node_work.
   int64_t last_use;
   _Atomic int64_t run_count;
 
   atomic_bool is_done;  // Set last. After that, the rest may be read.
   lz_status error;
-  lz_executable *executable;
-  const lz_sharding **shardings;  // Of a partitioned program's outputs.
+  lz_prepared prepared;
 } lz_compiled;
 
-// Lasts as long as its client.
-lz_cache *lz_cache_create(lz_client *client, lz_target target);
+// Lasts as long as the process.
+lz_cache *lz_cache_create(const lz_observer *observer);
+const lz_observer *lz_cache_observer(const lz_cache *cache);
 
-// Finds the plan's entry, or adds one and starts compiling it on another thread, so that a wait for it can be
+// Whether a new program gets an explanation, for which its step needs a history.
+static inline bool lz_cache_explains(const lz_backend *backend) {
+  return backend->compile_is_slow || lz_trace_is_on();
+}
+
+// Finds the plan's entry, or adds one. A slow compile goes on in another thread, so that a wait for it can be
 // interrupted. The entry is the caller's to release. One that fails leaves the cache.
-LZ_MUST_USE lz_status lz_cache_get(lz_cache *cache, const lz_plan *plan, lz_history *history,
-                                   lz_compiled **out_compiled);
+LZ_MUST_USE lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const lz_plan *plan,
+                                   lz_history *history, lz_compiled **out_compiled);
+// An entry that takes over an executable, and that no lookup finds.
+lz_compiled *lz_cache_adopt(lz_cache *cache, lz_backend *backend, lz_prepared prepared);
 // Entries that are in use last until they are released.
 void lz_cache_clear(lz_cache *cache);
 bool lz_cache_is_compiling(lz_cache *cache);

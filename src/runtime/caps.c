@@ -9,6 +9,9 @@
 // it. A step may pass a cap on its way to a better place to cut, but never twice over.
 enum { kMostDepth = 2500, kMostNodes = 100000, kMostStrandedBytes = 1 << 30 };
 
+// Where a cut costs no compile, it need not wait so long to free the inputs that only the step holds.
+enum { kMostCheaplyStrandedBytes = 32 << 20 };
+
 // A step with so many nodes, and so many turns of one loop, would gain nothing from more but a longer
 // compile.
 enum { kMostLoopNodes = 10000, kMostTurns = 64 };
@@ -61,8 +64,9 @@ static loop find_loop(const lz_caps *caps, int count) {
 }
 
 static bool is_over(const lz_caps *caps, const lz_recording *recording, int64_t times) {
-  return recording->graph.depth >= times * kMostDepth ||
-         recording->stranded_bytes >= times * kMostStrandedBytes ||
+  bool is_slow = recording->backend->compile_is_slow;
+  return (is_slow && recording->graph.depth >= times * kMostDepth) ||
+         recording->stranded_bytes >= times * (is_slow ? kMostStrandedBytes : kMostCheaplyStrandedBytes) ||
          lz_max64(recording->graph.nodes.count, step_length(caps)) >= times * kMostNodes;
 }
 

@@ -38,10 +38,10 @@ static lz_status check_whole(const lz_tensor *tensor) {
   return lz_status_create(LZ_INVALID_ARGUMENT, "a capture's inputs and outputs must be dense, from offset 0");
 }
 
-lz_status lz_capture_add_input(lz_capture *capture, lz_client *client, const lz_tensor *tensor) {
+lz_status lz_capture_add_input(lz_capture *capture, const lz_tensor *tensor) {
   LZ_TRY(check_whole(tensor));
   lz_shape shape = lz_tensor_shape(tensor);
-  lz_array *array = lz_array_create(client, &(lz_type){tensor->dtype, lz_shape_count(shape), shape}, 0);
+  lz_array *array = lz_array_create(NULL, &(lz_type){tensor->dtype, lz_shape_count(shape), shape});
   LZ_PUSH(capture->inputs, array);
   lz_tensor_write(tensor, lz_graph_input(&capture->recording->graph, array));
   return lz_graph_take_error(&capture->recording->graph);
@@ -187,7 +187,7 @@ lz_status lz_captured_graph_record(const lz_captured_graph *captured, const lz_t
   for (int i = 0; i < captured->checks.count; i++) {
     lz_check check = captured->checks.items[i];
     check.failed = captured->mapped[check.failed->id];
-    LZ_PUSH(graph->checks, check);
+    lz_graph_add_check(graph, check);
   }
   for (int i = 0; i < captured->outputs.count; i++) {
     const lz_output *layout = &captured->outputs.items[i].layout;

@@ -13,7 +13,7 @@ typedef struct lz_capture {
 } lz_capture;
 
 // Makes a dense tensor of the capture's recording the next input.
-LZ_MUST_USE lz_status lz_capture_add_input(lz_capture *capture, lz_client *client, const lz_tensor *tensor);
+LZ_MUST_USE lz_status lz_capture_add_input(lz_capture *capture, const lz_tensor *tensor);
 // Fails if the host or another generator drew too, whose numbers would then be the same on every run.
 LZ_MUST_USE lz_status lz_capture_check_draws(const lz_capture *capture);
 // The outputs are dense.

@@ -3,57 +3,37 @@
 #include "base/precision.h"
 #include "base/trace.h"
 #include "runtime/grouping.h"
-#include "tensor/preferred_sharding.h"
+#include "runtime/step.h"
 
 // How often a cut lets go of the lock to compile, and so lets other threads change the step, before it holds
 // on.
 enum { kMostUnlockedCompiles = 2 };
 
-lz_status lz_device_init(lz_device *device, int index, lz_client *client, lz_cache *cache) {
-  *device = (lz_device){client, cache, .recording.device = index, .numerics = LZ_LOOSEST_NUMERICS};
+// What the calling thread computes by itself, in lz_node_work. It would only wait for a read, but it cannot
+// be interrupted, and holds the lock: these are some milliseconds, and some tens of microseconds.
+static const double kMostWorkInRead = 5e8, kMostWorkInMarker = 1e6;
+
+lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_cache *cache) {
+  *device = (lz_device){.cache = cache, .recording = {index, backend}, .numerics = LZ_LOOSEST_NUMERICS};
   pthread_mutex_init(&device->mutex, NULL);
   lz_graph_init(&device->recording.graph);
-  return lz_launcher_create(client, index, &device->launcher);
+  return lz_launcher_create(index, backend->is_accelerator, &device->launcher);
+}
+
+void lz_device_set_backend(lz_device *device, lz_backend *backend) {
+  lz_device_lock(device);
+  device->recording.backend = backend;
+  lz_device_unlock(device);
 }
 
 void lz_device_partition(lz_device *device) {
-  lz_device_assignment all = {lz_client_device_count(device->client), .is_partitioned = true};
+  lz_device_assignment all = {device->recording.backend->device_count, .is_partitioned = true};
   if (all.count == 1) return;
   for (int i = 0; i < all.count; i++) all.devices[i] = (uint8_t)i;
   lz_device_lock(device);
   device->plan.assignment = all;
   device->recording.is_partitioned = true;
   lz_device_unlock(device);
-}
-
-// 1 + the index of the first check that failed, or 0. NULL if there are none.
-static lz_value add_verdict(lz_graph *graph) {
-  if (graph->checks.count == 0) return NULL;
-  lz_value verdict = lz_const_int(graph, LZ_I32, 0);
-  for (int i = graph->checks.count; i > 0; i--) {
-    verdict = lz_select(graph->checks.items[i - 1].failed, lz_const_int(graph, LZ_I32, i), verdict);
-  }
-  return verdict;
-}
-
-// Asks the plan for each pending region, or, given the job, settles each. `only` is NULL for all storages.
-static void visit_pending(lz_device *device, lz_storage *only, const lz_job *job) {
-  int count = only ? 1 : device->recording.storages.count;
-  for (int i = 0; i < count; i++) {
-    lz_storage *storage = only ? only : device->recording.storages.items[i];
-    for (int j = 0; j < lz_storage_region_count(storage); j++) {
-      lz_region *region = lz_storage_region(storage, j);
-      if (region->kind != LZ_REGION_PENDING) continue;
-      if (job) {
-        lz_region_settle(region, job->outputs[lz_plan_output_of(&device->plan, region->value)]);
-      } else {
-        lz_plan_want(&device->plan, region->value);
-        const lz_sharding *sharding = NULL;
-        if (storage->preferred && j == 0 && lz_storage_preferred_sharding(storage, &sharding))
-          lz_plan_pin(&device->plan, region->value, sharding);
-      }
-    }
-  }
 }
 
 static lz_status refuse_to_split(lz_cut_cause cause) {
@@ -67,16 +47,13 @@ static lz_status refuse_to_split(lz_cut_cause cause) {
 static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause, bool may_return_early,
                          int64_t start_ns, lz_compiled **out_compiling) {
   lz_plan *plan = &device->plan;
-  lz_value verdict = add_verdict(&device->recording.graph);
-  lz_plan_begin(plan, &device->recording.graph, device->numerics);
-  if (verdict) lz_plan_want(plan, verdict);
-  visit_pending(device, only, NULL);
-  lz_plan_finish(plan, /*may_donate=*/!only);
-
+  lz_recording *recording = &device->recording;
+  lz_value flags = lz_step_plan(plan, recording, only, device->numerics);
+  lz_job *job = NULL;
   if (plan->outputs.count) {
     if (cause != LZ_CUT_CAP && lz_thread_grouping() == LZ_UNBROKEN) return refuse_to_split(cause);
     lz_compiled *compiled = NULL;
-    LZ_TRY(lz_cache_get(device->cache, plan, &device->history, &compiled));
+    LZ_TRY(lz_cache_get(device->cache, recording->backend, plan, &device->history, &compiled));
     if (!compiled->is_done && may_return_early) {
       *out_compiling = compiled;
       return NULL;
@@ -86,20 +63,21 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       lz_compiled_release(compiled);
       return status;
     }
-    if (compiled->run_count++) lz_counter_add("CachedCompile", 1);
-    lz_job *job = lz_job_create(plan, verdict, compiled, device->client);
-    visit_pending(device, only, job);
-    lz_launcher_submit(device->launcher, job);
-    device->recording.graph.checks.count = 0;  // Each is judged once, also if the rest stays pending.
+    job = lz_step_commit(plan, recording, only, flags, compiled);
+    job->thread = (int)lz_max64(device->thread, 0);
     device->step_count++;
     device->uncapped_step_count += cause != LZ_CUT_CAP;
   }
   if (!only) {
-    lz_recording_reset(&device->recording);
-    lz_history_end_step(&device->history, device->recording.device, start_ns);
+    lz_recording_reset(recording);
+    lz_history_end_step(&device->history, recording->device, start_ns);
     lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP);
     device->numerics = LZ_LOOSEST_NUMERICS;
+    device->thread = 0;
   }
+  // Last, so that the graph no longer holds the inputs.
+  if (job)
+    lz_launcher_submit(device->launcher, job, cause == LZ_CUT_READ ? kMostWorkInRead : kMostWorkInMarker);
   return NULL;
 }
 
@@ -121,13 +99,13 @@ static lz_status compile_and_queue(lz_device *device, lz_storage *only, lz_cut_c
 
 static lz_status cut(lz_device *device, lz_storage *only, lz_cut_cause cause) {
   lz_status status = compile_and_queue(device, only, cause);
-  lz_explanations_tell(cause);
+  lz_cache_observer(device->cache)->cut(cause);
   return status;
 }
 
 lz_status lz_device_cut(lz_device *device) {
   LZ_TRY(cut(device, NULL, LZ_CUT_MARKER));
-  return lz_launcher_take_error(device->launcher);
+  return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
 }
 
 lz_status lz_device_cut_checks(lz_device *device) {
@@ -138,15 +116,31 @@ lz_status lz_device_cut_checks(lz_device *device) {
   return has_checks ? cut(device, &nothing, LZ_CUT_MARKER) : NULL;
 }
 
+// The rest of an iteration must not go on from a batch that is refused, so a cut inside one waits for its
+// checks.
+static lz_status cut_at_cap(lz_device *device, bool has_checks) {
+  lz_counter_add("CappedStep", 1);
+  LZ_TRY(cut(device, NULL, LZ_CUT_CAP));
+  if (!has_checks) return NULL;
+  LZ_TRY(lz_launcher_await_all(device->launcher));
+  return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
+}
+
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   lz_device_lock(device);
-  if (device->is_capture) return NULL;
-  if (lz_caps_are_reached(&device->caps, &device->recording)) {
+  lz_recording *recording = &device->recording;
+  if (recording->is_capture) return NULL;
+  // A step runs in one floating-point mode.
+  bool flushes_denormals = !recording->backend->compile_is_slow && lz_thread_flushes_denormals();
+  if ((device->thread && flushes_denormals != device->numerics.flushes_denormals) ||
+      lz_caps_are_reached(&device->caps, recording)) {
+    bool has_checks = lz_graph_latest_check(&recording->graph) > 0;
     lz_device_unlock(device);
-    lz_counter_add("CappedStep", 1);
-    LZ_TRY(cut(device, NULL, LZ_CUT_CAP));
+    LZ_TRY(cut_at_cap(device, has_checks));
     lz_device_lock(device);
   }
+  device->numerics.flushes_denormals = flushes_denormals;
+  device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
   lz_caps_add_op(&device->caps, signature);
   lz_thread_add_op(signature);
   return NULL;
@@ -155,8 +149,8 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
 void lz_device_end_op(lz_device *device, const char *op, lz_form form) {
   lz_numerics_tighten(&device->numerics);
   uint64_t hash = device->recording.graph.rolling_hash;
-  bool wants_line =
-      !device->is_capture && lz_history_add(&device->history, &device->recording.graph, op, form);
+  bool wants_line = !device->recording.is_capture && lz_cache_explains(device->recording.backend) &&
+                    lz_history_add(&device->history, &device->recording.graph, op, form);
   lz_device_unlock(device);
   if (!wants_line) return;
   const char *line = lz_host_user_line();
@@ -187,7 +181,7 @@ static lz_status take_snapshot(lz_device *device, const lz_tensor *tensor, lz_sn
 
 lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
                              const int64_t *data_strides) {
-  if (device->is_capture)
+  if (device->recording.is_capture)
     return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no values to read");
   lz_snapshot snapshot = {0};
   int64_t steps_before = device->step_count;
@@ -196,7 +190,7 @@ lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *o
   lz_status status =
       lz_launcher_await_snapshot(device->launcher, &snapshot, device->step_count != steps_before);
   int64_t arrived = lz_now_ns();
-  if (!status) status = lz_launcher_take_error(device->launcher);
+  if (!status) status = lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
   if (!status && snapshot.count) status = lz_snapshot_copy(&snapshot, tensor, out_data, data_strides);
   lz_metric_add_time_since("TransferFromDeviceTime", start);
   lz_trace_add((lz_trace_event){LZ_TRACE_DOWNLOAD, .start_ns = arrived,

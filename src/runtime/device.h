@@ -7,22 +7,21 @@
 #include "runtime/launcher.h"
 
 typedef struct lz_device {
-  lz_client *client;
-  lz_cache *cache;
+  lz_cache *cache;  // A device that only captures has neither.
   lz_launcher *launcher;
   _Atomic int64_t step_count, uncapped_step_count;
-  bool is_capture;  // It only records, and has no cache or launcher.
 
   // Guards what follows, and every storage of the device. Never held across a host callback.
   pthread_mutex_t mutex;
   lz_recording recording;
   lz_numerics numerics;  // The strictest that a pending operator asked for.
+  int thread;            // Who has recorded the pending operators: 0 for nobody, and -1 for several.
   lz_history history;
   lz_caps caps;
   lz_plan plan;
 } lz_device;
 
-LZ_MUST_USE lz_status lz_device_init(lz_device *device, int index, lz_client *client, lz_cache *cache);
+LZ_MUST_USE lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_cache *cache);
 
 static inline void lz_device_lock(lz_device *device) { pthread_mutex_lock(&device->mutex); }
 static inline void lz_device_unlock(lz_device *device) { pthread_mutex_unlock(&device->mutex); }
@@ -32,7 +31,9 @@ LZ_MUST_USE lz_status lz_device_begin_op(lz_device *device, uint64_t signature);
 void lz_device_end_op(lz_device *device, const char *op, lz_form form);
 
 // These take the lock themselves.
-// From now on XLA divides the steps of this device, the first, among all of the client's.
+// For what is pending too.
+void lz_device_set_backend(lz_device *device, lz_backend *backend);
+// From now on the backend divides the steps of this device, the first, among all of its own.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
 // Queues a step of the pending checks alone, if there are any.

@@ -4,13 +4,9 @@
 
 #include "runtime/cache.h"
 
-static inline int lz_assignment_local_count(const lz_device_assignment *assignment) {
-  return assignment->spans_processes ? 1 : assignment->count;
-}
-
 // Takes a ready array from each of the device assignment's devices in this process, all of one type, and
 // gives a ready one for each. Blocks, so hold no lock.
-LZ_MUST_USE lz_status lz_exchange(lz_cache *cache, const lz_collective *collective,
+LZ_MUST_USE lz_status lz_exchange(lz_cache *cache, lz_backend *backend, const lz_collective *collective,
                                   const lz_device_assignment *assignment, lz_array *const *inputs,
                                   lz_array **out_arrays);
 

@@ -1,142 +1,164 @@
 #include "runtime/job.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/metrics.h"
+#include "tensor/undo.h"
 
-lz_job *lz_job_create(const lz_plan *plan, lz_value verdict, lz_compiled *compiled, lz_client *client) {
-  int width = plan->assignment.count ? plan->assignment.count : 1;
-  lz_job *job = lz_alloc(sizeof(lz_job) + (size_t)width * sizeof(lz_event *));
-  job->width = width;
+lz_job *lz_job_create(lz_compiled *compiled, int device, const lz_device_assignment *assignment,
+                      int input_count, int output_count) {
+  size_t width = (size_t)lz_assignment_local_count(assignment);
+  bool is_replicated = assignment->count && !assignment->is_partitioned;
+  size_t rows = is_replicated ? width : 1, inputs = (size_t)input_count, outputs = (size_t)output_count;
+  lz_job *job =
+      lz_alloc(sizeof(lz_job) + width * (inputs * sizeof(lz_argument) + outputs * sizeof(lz_outcome)) +
+               rows * (inputs * sizeof(lz_array *) + outputs * sizeof(lz_job_output)));
   job->compiled = compiled;
-  job->input_count = plan->parameters.count;
-  job->inputs = lz_alloc((size_t)job->input_count * sizeof(lz_job_input));
-  for (int i = 0; i < job->input_count; i++) {
-    const lz_node *node = plan->parameters.items[i];
-    job->inputs[i] = node->prim == LZ_INPUT
-                         ? (lz_job_input){lz_array_retain(node->bound.array)}
-                         : (lz_job_input){NULL, lz_dtype_of(node->results), node->bound.bits};
-  }
-  job->output_count = plan->outputs.count;
-  job->outputs = lz_alloc((size_t)job->output_count * sizeof(lz_array *));
-  for (int i = 0; i < job->output_count; i++) {
-    job->outputs[i] =
-        lz_array_create(client, plan->outputs.items[i].value->type, lz_client_device_count(client));
-    if (compiled->shardings) job->outputs[i]->sharding = compiled->shardings[i];
-  }
-  if (verdict) {
-    job->verdict_output = lz_plan_output_of(plan, verdict);
-    job->check_count = plan->graph->checks.count;
-    job->checks = lz_alloc((size_t)job->check_count * sizeof(lz_check));
-    memcpy(job->checks, plan->graph->checks.items, (size_t)job->check_count * sizeof(lz_check));
-  }
+  job->device = device;
+  job->is_replicated = is_replicated;
+  job->run = (lz_run){.executable = compiled->prepared.executable,
+                      .device = assignment->count ? 0 : device,
+                      .width = (int)width,
+                      .input_count = input_count,
+                      .output_count = output_count,
+                      .inputs = (lz_argument *)(job + 1)};
+  job->run.outputs = (lz_outcome *)(job->run.inputs + width * inputs);
+  job->inputs = (lz_array **)(job->run.outputs + width * outputs);
+  job->outputs = (lz_job_output *)(job->inputs + rows * inputs);
+  if (compiled->run_count++) lz_counter_add("CachedCompile", 1);
   return job;
 }
 
+void lz_job_set_array(lz_job *job, int input, lz_array *array) {
+  job->inputs[input] = lz_array_retain(array);
+  if (array->state == LZ_ARRAY_POISONED && array->failure->is_told) job->reads_known_failure = true;
+}
+
+void lz_job_set_number(lz_job *job, int input, lz_dtype dtype, lz_bits bits) {
+  for (int shard = 0; shard < job->run.width; shard++)
+    job->run.inputs[shard * job->run.input_count + input] = (lz_argument){.dtype = dtype, .bits = bits};
+}
+
+void lz_job_promise(lz_job *job, int output, const lz_type *type) {
+  const lz_compiled *compiled = job->compiled;
+  lz_array *array = job->outputs[output].array = lz_array_create(compiled->backend, type);
+  if (compiled->prepared.shardings) array->sharding = compiled->prepared.shardings[output];
+}
+
+static void release_inputs(lz_job *job, bool also_borrowed) {
+  for (int i = 0; i < lz_job_row_count(job) * job->run.input_count; i++) {
+    if (!job->inputs[i] || (job->inputs[i]->give_back && !also_borrowed)) continue;
+    lz_array_release(job->inputs[i]);
+    job->inputs[i] = NULL;
+  }
+}
+
 void lz_job_release(lz_job *job) {
-  for (int i = 0; i < job->input_count; i++) lz_array_release(job->inputs[i].array);
-  for (int i = 0; i < job->output_count; i++) lz_array_release(job->outputs[i]);
+  if (!job) return;
+  release_inputs(job, /*also_borrowed=*/true);
+  for (int i = 0; i < lz_job_row_count(job) * job->run.output_count; i++)
+    lz_array_release(job->outputs[i].array);
+  for (int i = 0; i < job->earlier_count; i++) lz_undo_release(&job->earlier[i]);
+  for (int i = 0; i < job->failures.count; i++) lz_failure_release(job->failures.items[i]);
   lz_compiled_release(job->compiled);
-  lz_status_release(job->error);
-  free(job->inputs);
-  free(job->outputs);
+  free((void *)job->failures.items);
+  free(job->earlier);
   free(job->checks);
   free(job);
 }
 
-// A buffer that loses its slot may be an earlier input of the same launch, so the caller releases it later.
-static lz_status find_scalar(lz_scalar_buffers *scalars, lz_client *client, int device,
-                             const lz_job_input *input, lz_buffer **out_buffer, lz_buffer **out_evicted) {
-  uint64_t hash = lz_hash64_add(lz_hash64_add(input->dtype, input->bits.words[0]), input->bits.words[1]);
-  struct lz_scalar_buffer *slot = &scalars->slots[hash % LZ_COUNT_OF(scalars->slots)];
-  if (!slot->buffer || slot->dtype != input->dtype ||
-      memcmp(&slot->bits, &input->bits, sizeof(lz_bits)) != 0) {
-    lz_buffer *buffer = NULL;
-    LZ_TRY(lz_buffer_upload(client, device, &(lz_type){input->dtype, 1}, &input->bits, &buffer));
-    *out_evicted = slot->buffer;
-    *slot = (struct lz_scalar_buffer){input->dtype, input->bits, buffer};
+// ---- Running ----
+
+static void fail(lz_job *job, lz_status status) {
+  if (job->failure) {
+    lz_status_release(status);
+  } else if (status) {
+    job->failure = lz_failure_create(lz_status_prefix(status, "a step failed, and was undone"), job->thread);
+    LZ_PUSH(job->failures, job->failure);
   }
-  *out_buffer = slot->buffer;
-  return NULL;
 }
 
-static lz_status find_shard(lz_array *array, int shard, lz_buffer **out_buffer) {
-  if (array->state == LZ_ARRAY_POISONED || !array->shards[0]) {
-    return lz_status_create(array->error ? lz_status_code(array->error) : LZ_INTERNAL,
-                            "it reads a result of an earlier step that failed");
+// One cause is raised once, unless the user has gone on since and must learn that this job is lost too.
+static void fail_for_input(lz_job *job, const lz_array *array) {
+  if (job->failure) return;
+  if (array->state != LZ_ARRAY_POISONED) {
+    fail(job, lz_status_create(LZ_INTERNAL, "it reads a result of an earlier step that failed"));
+  } else if (job->reads_known_failure) {
+    fail(job, lz_status_prefix(lz_status_copy(array->failure->status),
+                               "it reads a result of an earlier step that failed"));
+  } else {
+    job->failure = LZ_PUSH(job->failures, lz_failure_retain(array->failure));
   }
-  if (!array->shards[shard])
-    LZ_TRY(lz_buffer_copy_to(array->client, array->shards[0], shard, &array->shards[shard]));
-  *out_buffer = array->shards[shard];
-  return NULL;
 }
 
-// Each list has a row for each device.
-static lz_status launch(lz_job *job, lz_client *client, lz_scalar_buffers *scalars, lz_buffer **inputs,
-                        lz_buffer **evicted, lz_buffer **outputs) {
-  for (int shard = 0, at = 0; shard < job->width; shard++) {
-    for (int i = 0; i < job->input_count; i++, at++) {
-      const lz_job_input *input = &job->inputs[i];
-      LZ_TRY(input->array ? find_shard(input->array, shard, &inputs[at])
-                          : find_scalar(&scalars[shard], client, job->device + shard, input, &inputs[at],
-                                        &evicted[at]));
+// The place in its array of argument or outcome `at`.
+typedef struct slot {
+  int index, shard;
+} slot;
+
+static slot slot_of(const lz_job *job, int at, int count) {
+  return job->is_replicated || at < count ? (slot){at, 0} : (slot){at % count, at / count};
+}
+
+static lz_status bind_inputs(lz_job *job) {
+  lz_backend *backend = job->compiled->backend;
+  for (int at = 0; at < job->run.width * job->run.input_count; at++) {
+    slot from = slot_of(job, at, job->run.input_count);
+    lz_array *array = job->inputs[from.index];
+    if (!array) continue;
+    job->run.inputs[at].is_missing = array->state == LZ_ARRAY_POISONED || !array->shards[0];
+    if (job->run.inputs[at].is_missing) {
+      fail_for_input(job, array);
+      continue;
     }
-  }
-  lz_executable *executable = job->compiled->executable;
-  LZ_TRY(job->width == 1 ? lz_executable_launch(client, executable, job->device, inputs, job->input_count,
-                                                outputs, job->done)
-                         : lz_executable_launch_all(client, executable, job->width, inputs, job->input_count,
-                                                    outputs, job->output_count, job->done));
-  for (int shard = 0; shard < job->width; shard++) {
-    for (int i = 0; i < job->output_count; i++) job->outputs[i]->shards[shard] = *outputs++;
+    LZ_TRY(lz_array_for(array, backend, job->device, &array));
+    if (!array->shards[from.shard])
+      LZ_TRY(backend->buffers->copy_to(backend, array->shards[0], from.shard, &array->shards[from.shard]));
+    job->run.inputs[at].buffer = array->shards[from.shard];
   }
   return NULL;
 }
 
-void lz_job_launch(lz_job *job, lz_client *client, int device, lz_scalar_buffers *scalars) {
+void lz_job_launch(lz_job *job) {
+  lz_backend *backend = job->compiled->backend;
+  lz_run *run = &job->run;
   job->launched_ns = lz_now_ns();
-  job->device = device;
-  int input_total = job->width * job->input_count, output_total = job->width * job->output_count;
-  lz_buffer **inputs = lz_alloc((2 * (size_t)input_total + (size_t)output_total) * sizeof(lz_buffer *));
-  lz_buffer **evicted = inputs + input_total;
-  job->error = launch(job, client, scalars, inputs, evicted, evicted + input_total);
-  // XLA holds what it still needs.
-  for (int i = 0; i < input_total; i++) lz_buffer_release(client, evicted[i]);
-  int borrowed_count = 0;
-  for (int i = 0; i < job->input_count; i++) {
-    lz_array *array = job->inputs[i].array;
-    if (array && array->give_back) {
-      job->inputs[borrowed_count++].array = array;
-    } else {
-      lz_array_release(array);
-    }
+  lz_status status = bind_inputs(job);
+  if (!status) status = backend->launch(backend, run);
+  job->is_launched = !status;
+  fail(job, status);
+  for (int at = 0; at < run->width * run->input_count; at++) {
+    if (!run->inputs[at].is_consumed) continue;
+    slot from = slot_of(job, at, run->input_count);
+    lz_array *array = job->inputs[from.index];
+    (array->backend->buffers == backend->buffers ? array : array->foreign_copy)->shards[from.shard] = NULL;
   }
-  job->input_count = borrowed_count;
-  free(inputs);
+  for (int at = 0; at < run->width * run->output_count; at++) {
+    slot to = slot_of(job, at, run->output_count);
+    job->outputs[to.index].array->shards[to.shard] = run->outputs[at].buffer;
+  }
+  // A backend holds what it still needs of its own buffers.
+  release_inputs(job, /*also_borrowed=*/false);
 }
 
-static lz_status read_verdict(const lz_job *job, lz_client *client) {
-  const lz_array *verdict = job->outputs[job->verdict_output];
-  int32_t failed = 0;
-  LZ_TRY(lz_buffer_download(client, verdict->shards[0], &verdict->type, &failed));
-  if (failed < 1 || failed > job->check_count) return NULL;
-  const lz_check *check = &job->checks[failed - 1];
-  return lz_status_create(check->code, "%s: %s", check->op, check->message);
-}
-
-lz_status lz_job_finish(lz_job *job, lz_client *client) {
-  if (!job->error) job->error = lz_events_consume(client, job->done, job->width);
-  job->error = lz_status_prefix(job->error, "a step failed, and its results are lost");
-  lz_metric_add_time_since("ExecuteTime", job->launched_ns);
-  lz_explanation_add_run(job->compiled->explanation, job->device, job->launched_ns);
-  if (job->error) return lz_status_copy(job->error);
-  return job->check_count ? read_verdict(job, client) : NULL;
+void lz_job_wait(lz_job *job) {
+  const lz_compiled *compiled = job->compiled;
+  if (job->is_launched) fail(job, compiled->backend->finish(compiled->backend, &job->run));
+  lz_metric_add_time_since(job->is_replicated ? "CollectiveTime" : "ExecuteTime", job->launched_ns);
+  if (compiled->explanation)
+    lz_cache_observer(compiled->cache)->ran(compiled->explanation, job->device, job->launched_ns);
 }
 
 void lz_job_publish(lz_job *job) {
-  for (int i = 0; i < job->output_count; i++) {
-    job->outputs[i]->error = lz_status_copy(job->error);
-    job->outputs[i]->state = job->error ? LZ_ARRAY_POISONED : LZ_ARRAY_READY;
+  for (int i = 0; i < lz_job_row_count(job) * job->run.output_count; i++) {
+    lz_array *array = job->outputs[i].array;
+    array->state = job->outputs[i].is_poisoned ? LZ_ARRAY_POISONED : LZ_ARRAY_READY;
   }
+}
+
+lz_status lz_job_run(lz_job *job) {
+  lz_job_launch(job);
+  lz_job_wait(job);
+  lz_job_settle(job);
+  lz_job_publish(job);
+  return job->failures.count ? lz_failure_tell(job->failures.items[0]) : NULL;
 }

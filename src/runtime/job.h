@@ -1,52 +1,65 @@
-// One run of a compiled step.
+// One run of an executable: a step, a collective or an export's model.
 #ifndef LZ_RUNTIME_JOB_H_
 #define LZ_RUNTIME_JOB_H_
 
 #include "runtime/cache.h"
+#include "tensor/region.h"
 
-typedef struct lz_job_input {
-  lz_array *array;  // Retained; or NULL for a host number:
-  lz_dtype dtype;
-  lz_bits bits;
-} lz_job_input;
+typedef struct lz_job_output {
+  lz_array *array;  // Retained.
+  // The checks that it falls with, and whose failure leaves it as it was (tensor/undo.h). 0 is none.
+  int born_after, written_after;
+  // If it updates a storage: what that held, and where it goes. The region owns nothing.
+  const lz_region_list *earlier;
+  lz_region place;
+  bool is_poisoned;
+} lz_job_output;
 
 typedef struct lz_job {
   struct lz_job *next;
   lz_compiled *compiled;
-  int input_count, output_count, check_count;
-  lz_job_input *inputs;
-  lz_array **outputs;  // Retained.
-  lz_check *checks;    // Only for their messages.
-  int verdict_output;  // If there are checks: the output that is 1 + the first that failed, or 0.
+  int device;  // The first, if there are several.
+  int thread;  // Who recorded it, or 0 if several did.
+  lz_run run;
 
-  lz_status error;
-  int device;
+  // A replicated job has a row of these for each device. Otherwise there is one row, of arrays with a shard
+  // on each.
+  bool is_replicated;
+  lz_array **inputs;  // Retained; NULL for a host number.
+  lz_job_output *outputs;
+
+  lz_check *checks;  // Their values are gone.
+  int check_count, flags_output;
+  lz_region_list *earlier;  // What its outputs point to.
+  int earlier_count;
+
   int64_t launched_ns;
-  int width;         // How many devices run it.
-  lz_event *done[];  // One for each.
+  bool reads_known_failure;  // An input was poisoned, and the user told of it, before the job was made.
+  lz_failure *failure;       // Why the run itself failed.
+  bool is_launched;
+  LZ_LIST(lz_failure *) failures;  // All that there are to tell, once it has finished.
 } lz_job;
 
-// Takes over `compiled`, and promises the outputs. `verdict` is NULL if the graph has no checks.
-lz_job *lz_job_create(const lz_plan *plan, lz_value verdict, lz_compiled *compiled, lz_client *client);
+static inline int lz_job_row_count(const lz_job *job) { return job->is_replicated ? job->run.width : 1; }
+
+// Takes over `compiled`. The caller then sets each input and promises each output.
+lz_job *lz_job_create(lz_compiled *compiled, int device, const lz_device_assignment *assignment,
+                      int input_count, int output_count);
+void lz_job_set_array(lz_job *job, int input, lz_array *array);
+void lz_job_set_number(lz_job *job, int input, lz_dtype dtype, lz_bits bits);
+void lz_job_promise(lz_job *job, int output, const lz_type *type);
 void lz_job_release(lz_job *job);
 
-// The buffers of recent host numbers. An upload costs as much as recording dozens of operators, and most
-// numbers recur, within a step or from one to the next. One thread at a time.
-typedef struct lz_scalar_buffers {
-  struct lz_scalar_buffer {
-    lz_dtype dtype;
-    lz_bits bits;
-    lz_buffer *buffer;
-  } slots[1024];
-} lz_scalar_buffers;
-
-// Starts it on the device, after every job that it reads from was started. A failure is kept for
-// lz_job_finish. `scalars` has an entry for each of the job's devices.
-void lz_job_launch(lz_job *job, lz_client *client, int device, lz_scalar_buffers *scalars);
-// Waits for the device. Returns why the run failed, which is also kept in `error`, or else the check that
-// did.
-LZ_MUST_USE lz_status lz_job_finish(lz_job *job, lz_client *client);
-// Makes the outputs ready, or poisoned if the run failed.
+// Starts it, after every job that it reads from was started. A failure is kept for later.
+void lz_job_launch(lz_job *job);
+void lz_job_wait(lz_job *job);
+// Finds which checks failed, and undoes what a failure has spoiled. Call for the jobs of a device in their
+// order, and not during a later one's launch.
+void lz_job_settle(lz_job *job);
+// Makes each output ready or poisoned.
 void lz_job_publish(lz_job *job);
+
+// Does all four on this thread, for a job that is no step and whose inputs are computed. Hold no lock.
+LZ_MUST_USE lz_status lz_job_run(lz_job *job);
 
 #endif  // LZ_RUNTIME_JOB_H_

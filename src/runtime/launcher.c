@@ -10,25 +10,27 @@
 enum { kMostUnfinished = 2 };
 
 struct lz_launcher {
-  lz_client *client;
   int device;
-  LZ_LIST(lz_scalar_buffers) scalars;  // For each device of the widest job so far.
+  bool is_accelerator;
+  pthread_mutex_t buffers;  // Held to launch a job, and to replace the buffers of one that has failed.
 
   lz_monitor monitor;
   lz_job *oldest, *newest;  // The unfinished jobs.
   lz_job *next_to_launch;
-  int running;  // Launched, and not finished.
+  int running;         // Launched, and not finished.
+  atomic_int waiting;  // How many of the user's threads.
   _Atomic int64_t submitted, finished;
-  lz_status error;
+  LZ_LIST(lz_failure *) untold;  // Retained.
 };
 
-// Both are called under the monitor, and leave it while they work.
+// These two are called under the monitor, and leave it while they work.
 static void launch_next(lz_launcher *launcher) {
   lz_job *job = launcher->next_to_launch;
   launcher->next_to_launch = job->next;
   lz_monitor_unlock(&launcher->monitor);
-  while (launcher->scalars.count < job->width) LZ_PUSH(launcher->scalars, (lz_scalar_buffers){0});
-  lz_job_launch(job, launcher->client, launcher->device, launcher->scalars.items);
+  pthread_mutex_lock(&launcher->buffers);
+  lz_job_launch(job);
+  pthread_mutex_unlock(&launcher->buffers);
   lz_monitor_lock(&launcher->monitor);
   launcher->running++;
 }
@@ -36,32 +38,32 @@ static void launch_next(lz_launcher *launcher) {
 static void finish_oldest(lz_launcher *launcher) {
   lz_job *job = launcher->oldest;
   lz_monitor_unlock(&launcher->monitor);
-  lz_status error = lz_job_finish(job, launcher->client);
+  lz_job_wait(job);
+  bool replaces_buffers = job->failure != NULL;
+  if (replaces_buffers) pthread_mutex_lock(&launcher->buffers);
+  lz_job_settle(job);
   lz_monitor_lock(&launcher->monitor);
   // Together, so that whoever sees an output also sees the error.
   lz_job_publish(job);
-  if (launcher->error) {
-    lz_status_release(error);
-  } else {
-    launcher->error = error;
-  }
+  if (replaces_buffers) pthread_mutex_unlock(&launcher->buffers);
+  for (int i = 0; i < job->failures.count; i++)
+    LZ_PUSH(launcher->untold, lz_failure_retain(job->failures.items[i]));
   launcher->oldest = job->next;
   lz_job_release(job);
   launcher->running--;
   launcher->finished++;
-  lz_monitor_notify(&launcher->monitor);
 }
 
 // On the CPU two runs would compete for the cores, so one thread takes each job from start to end. An
 // accelerator's next launch overlaps its current run, which another thread waits for.
 static void *launch_jobs(void *context) {
   lz_launcher *launcher = context;
-  bool also_finishes = lz_client_is_cpu(launcher->client);
   lz_monitor_lock(&launcher->monitor);
   for (;;) {
     while (!launcher->next_to_launch) lz_monitor_wait(&launcher->monitor);
     launch_next(launcher);
-    also_finishes ? finish_oldest(launcher) : lz_monitor_notify(&launcher->monitor);
+    if (!launcher->is_accelerator) finish_oldest(launcher);
+    lz_monitor_notify(&launcher->monitor);
   }
   return NULL;
 }
@@ -72,36 +74,58 @@ static void *finish_jobs(void *context) {
   for (;;) {
     while (!launcher->running) lz_monitor_wait(&launcher->monitor);
     finish_oldest(launcher);
+    lz_monitor_notify(&launcher->monitor);
   }
   return NULL;
 }
 
-lz_status lz_launcher_create(lz_client *client, int device, lz_launcher **out_launcher) {
+lz_status lz_launcher_create(int device, bool is_accelerator, lz_launcher **out_launcher) {
   lz_launcher *launcher = lz_alloc(sizeof(lz_launcher));
-  launcher->client = client;
   launcher->device = device;
+  launcher->is_accelerator = is_accelerator;
+  pthread_mutex_init(&launcher->buffers, NULL);
   lz_monitor_init(&launcher->monitor);
   *out_launcher = launcher;  // Even on failure, since the first thread may have it.
-  LZ_TRY(lz_thread_start("lazuli-launch", launch_jobs, launcher));
-  return lz_client_is_cpu(client) ? NULL : lz_thread_start("lazuli-finish", finish_jobs, launcher);
+  LZ_TRY(lz_thread_start("lazuli-launch", LZ_STACK_FOR_XLA, launch_jobs, launcher));
+  return is_accelerator ? lz_thread_start("lazuli-finish", LZ_STACK_FOR_XLA, finish_jobs, launcher) : NULL;
 }
 
-void lz_launcher_submit(lz_launcher *launcher, lz_job *job) {
+void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_here) {
   lz_monitor_lock(&launcher->monitor);
+  bool runs_here =
+      !launcher->oldest && !job->compiled->backend->compile_is_slow && job->compiled->work <= most_work_here;
   *(launcher->oldest ? &launcher->newest->next : &launcher->oldest) = job;
   launcher->newest = job;
   if (!launcher->next_to_launch) launcher->next_to_launch = job;
   launcher->submitted++;
-  lz_monitor_notify(&launcher->monitor);
+  if (runs_here) {
+    launch_next(launcher);
+    finish_oldest(launcher);
+  }
+  // The launcher's own thread waits too, and is worth waking only if it has work.
+  if (!runs_here || launcher->waiting) lz_monitor_notify(&launcher->monitor);
   lz_monitor_unlock(&launcher->monitor);
 }
 
 bool lz_launcher_is_idle(lz_launcher *launcher) { return launcher->finished == launcher->submitted; }
 
-lz_status lz_launcher_take_error(lz_launcher *launcher) {
+lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread) {
+  lz_status error = NULL;
   lz_monitor_lock(&launcher->monitor);
-  lz_status error = launcher->error;
-  launcher->error = NULL;
+  int kept = 0;
+  for (int i = 0; i < launcher->untold.count; i++) {
+    lz_failure *failure = launcher->untold.items[i];
+    int thread = failure->thread;
+    if (!failure->is_told && !of_any_thread && thread && thread != lz_thread_id() &&
+        lz_thread_is_alive(thread)) {
+      launcher->untold.items[kept++] = failure;
+      continue;
+    }
+    if (!error && !failure->is_told) error = lz_failure_tell(failure);
+    failure->is_told = true;
+    lz_failure_release(failure);
+  }
+  launcher->untold.count = kept;
   lz_monitor_unlock(&launcher->monitor);
   return error;
 }
@@ -121,7 +145,9 @@ static lz_status await_at_line(lz_launcher *launcher, const char *name, bool is_
                                bool (*done)(const void *), const void *context) {
   int64_t start_ns = lz_now_ns();
   const char *line = is_sync || lz_trace_is_on() ? lz_host_user_line() : NULL;
+  launcher->waiting++;
   lz_status status = lz_monitor_await(&launcher->monitor, done, context);
+  launcher->waiting--;
   lz_trace_add((lz_trace_event){LZ_TRACE_WAIT, launcher->device, name, line, .start_ns = start_ns});
   if (is_sync && lz_site_add(LZ_SITE_SYNC, name, line, lz_now_ns() - start_ns, NULL) == 1 &&
       lz_host_wants_debug())

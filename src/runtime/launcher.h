@@ -1,5 +1,5 @@
 // Each device has a thread that runs its jobs in order, so that the next step is recorded meanwhile even
-// where launching blocks, as it does on CUDA. Thread-safe.
+// where launching blocks, as it does on the CPU and on CUDA. Thread-safe.
 #ifndef LZ_RUNTIME_LAUNCHER_H_
 #define LZ_RUNTIME_LAUNCHER_H_
 
@@ -8,15 +8,17 @@
 
 typedef struct lz_launcher lz_launcher;
 
-// Lasts as long as its client.
-LZ_MUST_USE lz_status lz_launcher_create(lz_client *client, int device, lz_launcher **out_launcher);
+// Lasts as long as the process.
+LZ_MUST_USE lz_status lz_launcher_create(int device, bool is_accelerator, lz_launcher **out_launcher);
 
-// Takes over the job. Never waits.
-void lz_launcher_submit(lz_launcher *launcher, lz_job *job);
+// Takes over the job; call under the device's lock. If the device is idle, and the job no more than
+// `most_work_here` and for the executor, it is run at once: waking a thread would take longer.
+void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_here);
 bool lz_launcher_is_idle(lz_launcher *launcher);
 
-// The first error of the finished jobs that nobody has been told of.
-LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher);
+// The first error of the finished jobs that nobody has been told of; later ones are dropped. Those that
+// another living thread caused are left for it, unless `of_any_thread`.
+LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread);
 
 // These wait, so hold no lock. They fail only when interrupted.
 // Until another job would not put the host too far ahead of the device.

@@ -55,7 +55,7 @@ static bool split_at_once(lz_storage *storage) {
   if (base->array->sharding == sharding) return true;
   if (!base->array->is_uploaded) return false;
   lz_array *array = NULL;
-  lz_status status = lz_upload_again(base->array, sharding, &array);
+  lz_status status = lz_upload_again(storage->recording, base->array, sharding, &array);
   if (status) {
     lz_graph_fail_with(&storage->recording->graph, status);
   } else {

@@ -76,9 +76,9 @@ static lz_value filled_value(const lz_region *region, lz_graph *graph) {
 
 lz_value lz_region_uncropped(const lz_region *region, lz_graph *graph) {
   if (region->kind == LZ_REGION_PENDING) return lz_convert(region->value, region->dtype);
-  // Refused here, so that it spoils nothing else in the step.
+  // Refused here, so that it poisons nothing else in the step.
   if (region->array->state == LZ_ARRAY_POISONED)
-    return lz_graph_fail_with(graph, lz_status_copy(region->array->error));
+    return lz_graph_fail_with(graph, lz_array_tell(region->array));
   return lz_convert(lz_graph_input(graph, region->array), region->dtype);
 }
 

@@ -28,6 +28,8 @@ typedef struct lz_region {
   };
 } lz_region;
 
+typedef LZ_LIST(lz_region) lz_region_list;
+
 // What writing `value` through a dense tensor leaves. `order` is NULL for row-major.
 lz_region lz_region_of_value(lz_span span, lz_value value, const lz_shape *order);
 lz_region lz_region_of_array(lz_span span, lz_dtype dtype, lz_array *array);

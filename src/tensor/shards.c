@@ -35,12 +35,13 @@ static lz_status upload_tile(lz_array *array, int device, const char *data, char
   if (lz_shape_count(tile.size) < tile.buffer.count) memset(*scratch, 0, (size_t)lz_type_bytes(&tile.buffer));
   lz_copy_strided(&tile.size, lz_dtype_bytes(tile.buffer.dtype), data + tile.byte_offset, tile.whole_strides,
                   *scratch, tile.buffer_strides);
-  return lz_buffer_upload(array->client, device, &tile.buffer, *scratch, &array->shards[device]);
+  return array->backend->buffers->upload(array->backend, device, &tile.buffer, *scratch,
+                                         &array->shards[device]);
 }
 
-lz_status lz_shards_upload(lz_client *client, const lz_type *type, const lz_sharding *sharding,
+lz_status lz_shards_upload(lz_backend *backend, const lz_type *type, const lz_sharding *sharding,
                            const char *data, lz_array **out_array) {
-  lz_array *array = lz_array_create(client, type, sharding->device_count);
+  lz_array *array = lz_array_create(backend, type);
   array->sharding = sharding;
   array->is_uploaded = true;
   array->state = LZ_ARRAY_READY;
@@ -56,10 +57,10 @@ lz_status lz_shards_upload(lz_client *client, const lz_type *type, const lz_shar
 
 static lz_status download_tile(const lz_array *array, int device, char *out_data, char **scratch) {
   placed_tile tile = place_tile(array, device);
-  const char *source = lz_buffer_host_data(array->client, array->shards[device]);
+  const char *source = array->backend->buffers->host_data(array->backend, array->shards[device]);
   if (!source) {
     LZ_TRY(allocate_tile(&tile, scratch));
-    LZ_TRY(lz_buffer_download(array->client, array->shards[device], &tile.buffer, *scratch));
+    LZ_TRY(array->backend->buffers->download(array->backend, array->shards[device], &tile.buffer, *scratch));
     source = *scratch;
   }
   lz_copy_strided(&tile.size, lz_dtype_bytes(tile.buffer.dtype), source, tile.buffer_strides,

@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "tensor/preferred_sharding.h"
+#include "tensor/undo.h"
 #include "tensor/view.h"
 
 // Up to this many patches are joined by updating the base, which XLA can do in place. More are concatenated,
@@ -24,11 +25,15 @@ lz_storage *lz_storage_new(lz_recording *recording, int64_t bytes) {
   return storage;
 }
 
-// For contents that no pending value replaces: a step would free them, if the graph is their last user.
-static void discard(lz_storage *storage, lz_region *region) {
-  if (region->kind == LZ_REGION_ARRAY && region->array->input && region->array->owners == 1) {
+// A step would free an array of which the graph is the last user.
+static void count_stranded(lz_storage *storage, const lz_region *region, int own_owners) {
+  if (region->kind == LZ_REGION_ARRAY && region->array->input && region->array->owners == own_owners)
     storage->recording->stranded_bytes += lz_type_bytes(&region->array->type);
-  }
+}
+
+// For contents that no pending value replaces.
+static void discard(lz_storage *storage, lz_region *region) {
+  count_stranded(storage, region, 1);
   lz_region_clear(region);
 }
 
@@ -40,13 +45,24 @@ void lz_storage_destroy(lz_storage *storage) {
     last->pending_index = storage->pending_index;
   }
   for (int i = 0; i < lz_storage_region_count(storage); i++) discard(storage, lz_storage_region(storage, i));
+  for (int i = 0; i < storage->earlier.count; i++) count_stranded(storage, &storage->earlier.items[i], 0);
+  lz_undo_release(&storage->earlier);
   free(storage->patches.items);
   free(storage->preferred);
   free(storage);
 }
 
+void lz_recording_drop_checks(lz_recording *recording) {
+  recording->checks_before += recording->graph.checks.count;
+  recording->graph.checks.count = 0;
+}
+
 void lz_recording_reset(lz_recording *recording) {
-  for (int i = 0; i < recording->storages.count; i++) recording->storages.items[i]->pending_index = -1;
+  for (int i = 0; i < recording->storages.count; i++) {
+    recording->storages.items[i]->pending_index = -1;
+    lz_undo_release(&recording->storages.items[i]->earlier);
+  }
+  lz_recording_drop_checks(recording);
   recording->storages.count = 0;
   recording->stranded_bytes = 0;
   recording->motion.step++;
@@ -72,6 +88,7 @@ lz_storage *lz_storage_copy(lz_storage *storage) {
   for (int i = 0; i < storage->patches.count; i++) LZ_PUSH(copy->patches, (lz_region){0});
   for (int i = 0; i < lz_storage_region_count(storage); i++)
     replace(copy, lz_storage_region(copy, i), lz_region_share(lz_storage_region(storage, i)));
+  copy->born_after = copy->written_after = storage->written_after;
   free(copy->preferred);
   copy->preferred = storage->preferred ? memcpy(lz_alloc(sizeof(lz_preferred_sharding)), storage->preferred,
                                                 sizeof(lz_preferred_sharding))
@@ -80,8 +97,10 @@ lz_storage *lz_storage_copy(lz_storage *storage) {
 }
 
 static void replace_contents(lz_storage *storage, lz_region *region, lz_value contents) {
-  if (!lz_graph_of(contents)->error)
-    replace(storage, region, lz_region_of_value(region->span, contents, NULL));
+  if (lz_graph_of(contents)->error) return;
+  lz_region fresh = lz_region_of_value(region->span, contents, NULL);
+  lz_undo_remember(storage, &fresh);
+  replace(storage, region, fresh);
 }
 
 static void drop_patches(lz_storage *storage) {
@@ -180,12 +199,7 @@ static void join_patches(lz_storage *storage) {
   if (!storage->recording->graph.error) drop_patches(storage);
 }
 
-// The patches that overlap a span are `first` to `end` - 1.
-typedef struct patch_range {
-  int first, end;
-} patch_range;
-
-static patch_range patches_under(const lz_storage *storage, lz_span span) {
+lz_patch_range lz_storage_patches_under(const lz_storage *storage, lz_span span) {
   int first = 0;
   for (int limit = storage->patches.count; first < limit;) {
     int middle = (first + limit) / 2;
@@ -197,12 +211,12 @@ static patch_range patches_under(const lz_storage *storage, lz_span span) {
   }
   int end = first;
   while (end < storage->patches.count && storage->patches.items[end].span.start < span.end) end++;
-  return (patch_range){first, end};
+  return (lz_patch_range){first, end};
 }
 
 // The one region that has the current value of all of `span`.
 static lz_region *region_for(lz_storage *storage, lz_span span) {
-  patch_range under = patches_under(storage, span);
+  lz_patch_range under = lz_storage_patches_under(storage, span);
   if (under.first == under.end) return &storage->base;
   lz_region *patch = &storage->patches.items[under.first];
   if (lz_span_contains(patch->span, span)) return patch;
@@ -220,18 +234,19 @@ static void drop_base_if_hidden(lz_storage *storage) {
 
 // Whether a dense write can become a region of its own, because it cuts through no patch.
 static bool can_place(const lz_storage *storage, lz_span span) {
-  patch_range under = patches_under(storage, span);
+  lz_patch_range under = lz_storage_patches_under(storage, span);
   return under.first == under.end || (lz_span_contains(span, storage->patches.items[under.first].span) &&
                                       lz_span_contains(span, storage->patches.items[under.end - 1].span));
 }
 
 static void place(lz_storage *storage, lz_region region) {
+  lz_undo_remember(storage, &region);
   if (lz_span_contains(region.span, storage->base.span)) {
     drop_patches(storage);
     replace(storage, &storage->base, region);
     return;
   }
-  patch_range under = patches_under(storage, region.span);
+  lz_patch_range under = lz_storage_patches_under(storage, region.span);
   if (under.end != under.first + 1) {
     LZ_RESERVE(storage->patches, storage->patches.count + 1);
     lz_region *patches = storage->patches.items;
@@ -251,6 +266,7 @@ void lz_storage_set_bytes(lz_storage *storage, int64_t bytes) {
   if (bytes == 0 || base->span.end == 0) {
     drop_patches(storage);
     discard(storage, base);
+    lz_undo_release(&storage->earlier);
   }
   if (bytes < base->span.end || base->kind != LZ_REGION_UNWRITTEN) join_patches(storage);
   if (bytes < base->span.end && base->kind != LZ_REGION_UNWRITTEN) {
@@ -298,7 +314,7 @@ static lz_value apply_lazy_bits(const lz_tensor *tensor, lz_value value) {
 // Whether the span is all of the storage, or exactly a patch.
 static bool is_region(const lz_storage *storage, lz_span span) {
   if (lz_span_contains(span, storage->base.span)) return true;
-  patch_range under = patches_under(storage, span);
+  lz_patch_range under = lz_storage_patches_under(storage, span);
   if (under.end != under.first + 1) return false;
   lz_span patch = storage->patches.items[under.first].span;
   return patch.start == span.start && patch.end == span.end;
@@ -317,6 +333,7 @@ lz_value lz_tensor_read(const lz_tensor *tensor) {
   lz_graph *graph = &tensor->storage->recording->graph;
   lz_span span = lz_tensor_span(tensor);
   if (lz_span_bytes(span) == 0) return lz_zeros(graph, tensor->dtype, lz_tensor_shape(tensor));
+  if (graph->checks.count) lz_undo_inherit(tensor->storage);
   bool slides = sliding_site(tensor, span, kReadSite) != NULL;
   const lz_region *region = region_for(tensor->storage, span);
   return graph->error ? graph->failed_results
@@ -344,7 +361,9 @@ static void write_raw(const lz_tensor *tensor, lz_span span, lz_value value) {
 
 void lz_tensor_write(const lz_tensor *tensor, lz_value value) {
   lz_span span = lz_tensor_span(tensor);
-  if (lz_span_bytes(span)) write_raw(tensor, span, apply_lazy_bits(tensor, value));
+  if (lz_span_bytes(span) == 0) return;
+  if (lz_graph_of(value)->checks.count) value = lz_undo_guard(tensor, value);
+  write_raw(tensor, span, apply_lazy_bits(tensor, value));
 }
 
 void lz_tensor_write_array(const lz_tensor *tensor, lz_array *array) {
@@ -352,6 +371,8 @@ void lz_tensor_write_array(const lz_tensor *tensor, lz_array *array) {
   // Without touching the graph, so that a loader's thread leaves no trace in the step being recorded.
   tensor->storage->recording->motion.caller = NULL;
   if (lz_tensor_is_dense(tensor) && can_place(tensor->storage, span)) {
+    if (lz_span_contains(span, tensor->storage->base.span))
+      tensor->storage->born_after = tensor->storage->written_after = 0;
     place(tensor->storage, lz_region_of_array(span, tensor->dtype, array));
     return;
   }
@@ -363,6 +384,7 @@ void lz_tensor_write_array(const lz_tensor *tensor, lz_array *array) {
 lz_storage *lz_tensor_stage(const lz_tensor *tensor) {
   lz_value value = lz_tensor_read(tensor);
   lz_storage *storage = lz_storage_new(tensor->storage->recording, lz_type_bytes(value->type));
+  storage->born_after = storage->written_after = tensor->storage->born_after;
   replace_contents(storage, &storage->base, value);
   if (storage->base.kind == LZ_REGION_FILLED) {
     // A node that does nothing hides that it is one number, which no step would compute.
@@ -395,7 +417,7 @@ void lz_tensor_write_cropped(const lz_tensor *tensor, lz_value whole, const lz_f
   if (lz_graph_of(whole)->error) return;
   lz_storage *storage = tensor->storage;
   lz_shape order = lz_tensor_order(tensor);
-  lz_region region = lz_region_of_value(storage->base.span, whole, &order);
+  lz_region region = lz_region_of_value(storage->base.span, lz_undo_guard(tensor, whole), &order);
   if (region.kind != LZ_REGION_FILLED)
     region.crop = lz_crop_create(frame, lz_type_bytes(whole->type), &storage->recording->motion, site);
   place(storage, region);

@@ -11,12 +11,15 @@
 // A device's pending work.
 typedef struct lz_recording {
   int device;
+  lz_backend *_Atomic backend;  // Which will run it. Only the CPU's ever changes.
   lz_graph graph;
   LZ_LIST(lz_storage *) storages;  // Those that may have a pending region. Not retained.
   int64_t stranded_bytes;          // Of arrays that only the graph keeps alive, their tensors being gone.
   uint64_t last_mark;              // The last that the operator driver put on storages.
   lz_motion motion;
+  int64_t checks_before;  // How many checks earlier steps had, so that each has a serial number of its own.
   bool is_partitioned;
+  bool is_capture;  // It is never run as it is.
 } lz_recording;
 
 struct lz_storage {
@@ -24,8 +27,11 @@ struct lz_storage {
   int pending_index;  // In the recording's list, or -1.
   lz_recording *recording;
   lz_region base;
-  LZ_LIST(lz_region) patches;  // In the order of their spans.
-  uint64_t mark;               // Scratch for the operator driver.
+  lz_region_list patches;  // In the order of their spans.
+  uint64_t mark;           // Scratch for the operator driver.
+  // For undoing its pending writes (tensor/undo.h):
+  lz_region_list earlier;
+  int64_t born_after, written_after;
   struct lz_preferred_sharding
       *preferred;  // In a partitioned recording: how it is split (tensor/preferred_sharding.h).
 };
@@ -37,6 +43,13 @@ lz_storage *lz_storage_copy(lz_storage *storage);
 void lz_storage_destroy(lz_storage *storage);
 // A failure is left in the graph, here and below.
 void lz_storage_set_bytes(lz_storage *storage, int64_t bytes);
+
+// The patches that overlap a span are `first` to `end` - 1.
+typedef struct lz_patch_range {
+  int first, end;
+} lz_patch_range;
+
+lz_patch_range lz_storage_patches_under(const lz_storage *storage, lz_span span);
 
 // The base, then the patches.
 static inline int lz_storage_region_count(const lz_storage *storage) { return 1 + storage->patches.count; }
@@ -72,6 +85,8 @@ lz_value lz_tensor_read_uncropped(const lz_tensor *tensor);
 // Makes a tensor that is all of its storage the slice of `whole`.
 void lz_tensor_write_cropped(const lz_tensor *tensor, lz_value whole, const lz_frame *frame, uint64_t site);
 
+// Call once a step has taken the checks, so that each is judged once.
+void lz_recording_drop_checks(lz_recording *recording);
 // Call once a step has settled every pending region.
 void lz_recording_reset(lz_recording *recording);
 

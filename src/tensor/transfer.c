@@ -42,8 +42,14 @@ static lz_status rearrange_bytes(host_bytes *bytes, const lz_shape *shape, lz_dt
   return NULL;
 }
 
-lz_status lz_upload_for(const lz_tensor *tensor, lz_client *client, const lz_sharding *sharding,
-                        const void *data, const int64_t *data_strides, lz_array **out_array) {
+static lz_status upload(lz_backend *backend, int device, const lz_type *type, const lz_sharding *sharding,
+                        const char *data, lz_array **out_array) {
+  return sharding ? lz_shards_upload(backend, type, sharding, data, out_array)
+                  : lz_array_upload(backend, device, type, data, out_array);
+}
+
+lz_status lz_upload_for(const lz_tensor *tensor, const lz_sharding *sharding, const void *data,
+                        const int64_t *data_strides, lz_array **out_array) {
   lz_shape shape = lz_tensor_shape(tensor), order = lz_tensor_order(tensor), in_memory = shape;
   int64_t strides[LZ_MAX_RANK];
   lz_dense_strides(&shape, &order, strides);
@@ -56,11 +62,8 @@ lz_status lz_upload_for(const lz_tensor *tensor, lz_client *client, const lz_sha
   host_bytes bytes = {data};
   lz_status status = is_packed ? NULL : rearrange_bytes(&bytes, &shape, tensor->dtype, data_strides, strides);
   if (!status) status = convert_bytes(&bytes, type.count, tensor->dtype, type.dtype);
-  if (!status) {
-    status = sharding
-                 ? lz_shards_upload(client, &type, sharding, bytes.data, out_array)
-                 : lz_array_upload(client, tensor->storage->recording->device, &type, bytes.data, out_array);
-  }
+  const lz_recording *recording = tensor->storage->recording;
+  if (!status) status = upload(recording->backend, recording->device, &type, sharding, bytes.data, out_array);
   free(bytes.owned);
   return status;
 }
@@ -68,11 +71,14 @@ lz_status lz_upload_for(const lz_tensor *tensor, lz_client *client, const lz_sha
 bool lz_snapshot_take(const lz_tensor *tensor, lz_snapshot *out_snapshot) {
   lz_span span = lz_tensor_span(tensor);
   *out_snapshot = (lz_snapshot){0};
-  for (int i = 0; i < lz_storage_region_count(tensor->storage); i++) {
-    const lz_region *region = lz_storage_region(tensor->storage, i);
-    if (lz_span_contains(region->span, span)) lz_snapshot_release(out_snapshot);  // It hides the base.
-    if (lz_span_overlaps(region->span, span)) LZ_PUSH(*out_snapshot, lz_region_share(region));
-  }
+  const lz_storage *storage = tensor->storage;
+  lz_patch_range under = lz_storage_patches_under(storage, span);
+  bool hides_base =
+      under.first < under.end && lz_span_contains(storage->patches.items[under.first].span, span);
+  if (!hides_base && lz_span_overlaps(storage->base.span, span))
+    LZ_PUSH(*out_snapshot, lz_region_share(&storage->base));
+  for (int i = under.first; i < under.end; i++)
+    LZ_PUSH(*out_snapshot, lz_region_share(&storage->patches.items[i]));
   for (int i = 0; i < out_snapshot->count; i++) {
     if (out_snapshot->items[i].kind == LZ_REGION_PENDING) {
       lz_snapshot_release(out_snapshot);
@@ -97,58 +103,98 @@ bool lz_snapshot_is_computed(const lz_snapshot *snapshot) {
 }
 
 static lz_status fetch_array(const lz_array *array, host_bytes *out_bytes) {
-  if (array->state == LZ_ARRAY_POISONED) return lz_status_copy(array->error);
-  out_bytes->data = array->sharding ? NULL : lz_buffer_host_data(array->client, array->shards[0]);
+  if (array->state == LZ_ARRAY_POISONED) return lz_status_copy(array->failure->status);
+  if (!array->shards[0]) return lz_status_create(LZ_INTERNAL, "an array was overwritten");
+  const lz_buffer_functions *buffers = array->backend->buffers;
+  out_bytes->data = array->sharding ? NULL : buffers->host_data(array->backend, array->shards[0]);
   if (out_bytes->data) return NULL;
   LZ_TRY(allocate(lz_type_bytes(&array->type), &out_bytes->owned));
   out_bytes->data = out_bytes->owned;
   return array->sharding
              ? lz_shards_download(array, out_bytes->owned)
-             : lz_buffer_download(array->client, array->shards[0], &array->type, out_bytes->owned);
+             : buffers->download(array->backend, array->shards[0], &array->type, out_bytes->owned);
 }
 
-lz_status lz_upload_again(const lz_array *array, const lz_sharding *sharding, lz_array **out_array) {
+lz_status lz_upload_again(const lz_recording *recording, const lz_array *array, const lz_sharding *sharding,
+                          lz_array **out_array) {
   host_bytes bytes = {0};
   lz_status status = fetch_array(array, &bytes);
-  if (!status) {
-    status = sharding ? lz_shards_upload(array->client, &array->type, sharding, bytes.data, out_array)
-                      : lz_array_upload(array->client, 0, &array->type, bytes.data, out_array);
-  }
+  if (!status)
+    status = upload(recording->backend, recording->device, &array->type, sharding, bytes.data, out_array);
   free(bytes.owned);
   return status;
 }
 
-// An array region's bytes, in the order of the storage.
-static lz_status fetch_region(const lz_region *region, host_bytes *out_bytes) {
-  LZ_TRY(fetch_array(region->array, out_bytes));
-  const lz_type *type = &region->array->type;
-  LZ_TRY(convert_bytes(out_bytes, type->count, type->dtype, region->dtype));
-  if (!region->is_permuted && !region->crop) return NULL;
+// Where a region's elements lie in its array. Dimensions are in the order of the storage.
+typedef struct arrangement {
+  lz_shape shape;
+  int64_t offset, strides[LZ_MAX_RANK];
+} arrangement;
+
+static arrangement arrangement_of(const lz_region *region) {
   lz_shape order = lz_region_order(region), shape = lz_region_shape(region);
-  int64_t row_major[LZ_MAX_RANK], in_storage[LZ_MAX_RANK];
-  lz_contiguous_strides(&type->shape, row_major);
-  lz_dense_strides(&shape, &order, in_storage);
-  for (int i = 0; region->crop && i < shape.rank; i++)
-    out_bytes->data += region->crop->frame.slice[i].start * row_major[i] * lz_dtype_bytes(region->dtype);
-  return rearrange_bytes(out_bytes, &shape, region->dtype, row_major, in_storage);
+  int64_t row_major[LZ_MAX_RANK];
+  lz_contiguous_strides(&region->array->type.shape, row_major);
+  arrangement found = {{shape.rank}};
+  for (int i = 0; i < shape.rank; i++) {
+    found.shape.dims[i] = shape.dims[order.dims[i]];
+    found.strides[i] = row_major[order.dims[i]];
+    if (region->crop) found.offset += region->crop->frame.slice[i].start * row_major[i];
+  }
+  return found;
+}
+
+// Narrows it to the smallest box around elements `first` to `last`. Returns how many of the box come first.
+static int64_t narrow(arrangement *box, int64_t first, int64_t last) {
+  int64_t inner = lz_shape_count(box->shape);
+  for (int i = 0; i < box->shape.rank; i++) {
+    inner /= box->shape.dims[i];
+    int64_t start = first / inner;
+    box->offset += start * box->strides[i];
+    box->shape.dims[i] = last / inner - start + 1;
+    first -= start * inner;
+    last -= start * inner;
+    if (box->shape.dims[i] > 1) break;
+  }
+  return first;
+}
+
+// The bytes of `span`, which lies inside an array region.
+static lz_status fetch_region(const lz_region *region, lz_span span, host_bytes *out_bytes) {
+  LZ_TRY(fetch_array(region->array, out_bytes));
+  lz_dtype stored = region->array->type.dtype;
+  int64_t size = lz_dtype_bytes(region->dtype), start = span.start - region->span.start;
+  int64_t first = start / size, last = (span.end - 1 - region->span.start) / size, skipped = first;
+  if (region->is_permuted || region->crop) {
+    arrangement box = arrangement_of(region);
+    skipped = narrow(&box, first, last);
+    int64_t packed[LZ_MAX_RANK];
+    lz_contiguous_strides(&box.shape, packed);
+    out_bytes->data += box.offset * lz_dtype_bytes(stored);
+    LZ_TRY(rearrange_bytes(out_bytes, &box.shape, stored, box.strides, packed));
+  }
+  out_bytes->data += skipped * lz_dtype_bytes(stored);
+  LZ_TRY(convert_bytes(out_bytes, last - first + 1, stored, region->dtype));
+  out_bytes->data += start % size;
+  return NULL;
 }
 
 // Writes the region's part of `canvas`, which stands for `span`.
 static lz_status paint(const lz_region *region, lz_span span, char *canvas) {
-  int64_t start = lz_max64(span.start, region->span.start),
-          bytes = lz_min64(span.end, region->span.end) - start;
-  int64_t skipped = start - region->span.start;
-  char *target = canvas + (start - span.start);
+  if (!lz_span_overlaps(span, region->span)) return NULL;
+  lz_span part = {lz_max64(span.start, region->span.start), lz_min64(span.end, region->span.end)};
+  int64_t bytes = lz_span_bytes(part);
+  char *target = canvas + (part.start - span.start);
   if (region->kind == LZ_REGION_UNWRITTEN) {
     memset(target, 0, (size_t)bytes);
   } else if (region->kind == LZ_REGION_FILLED) {
-    int64_t within_element = lz_dtype_bytes(region->dtype) - 1;
+    int64_t skipped = part.start - region->span.start, within_element = lz_dtype_bytes(region->dtype) - 1;
     for (int64_t i = 0; i < bytes; i++)
       target[i] = ((const char *)&region->bits)[(skipped + i) & within_element];
   } else {
     host_bytes source = {0};
-    lz_status status = fetch_region(region, &source);
-    if (!status && source.data) memcpy(target, source.data + skipped, (size_t)bytes);
+    lz_status status = fetch_region(region, part, &source);
+    if (!status && source.data) memcpy(target, source.data, (size_t)bytes);
     free(source.owned);
     return status;
   }
@@ -156,27 +202,84 @@ static lz_status paint(const lz_region *region, lz_span span, char *canvas) {
 }
 
 // The bytes of `span`.
-static lz_status fetch_span(const lz_snapshot *snapshot, lz_span span, host_bytes *out_bytes) {
-  const lz_region *first = snapshot->items;
-  if (snapshot->count == 1 && first->kind == LZ_REGION_ARRAY) {
-    LZ_TRY(fetch_region(first, out_bytes));
-    out_bytes->data += span.start - first->span.start;
-    return NULL;
-  }
+static lz_status fetch_span(const lz_region_list *layers, lz_span span, host_bytes *out_bytes) {
+  int lowest = layers->count - 1;
+  while (lowest > 0 && !lz_span_contains(layers->items[lowest].span, span)) lowest--;
+  const lz_region *under = &layers->items[lowest];
+  bool is_covered = lz_span_contains(under->span, span);
+  if (is_covered && lowest == layers->count - 1 && under->kind == LZ_REGION_ARRAY)
+    return fetch_region(under, span, out_bytes);
   LZ_TRY(allocate(lz_span_bytes(span), &out_bytes->owned));
   out_bytes->data = out_bytes->owned;
-  for (int i = 0; i < snapshot->count; i++) LZ_TRY(paint(&snapshot->items[i], span, out_bytes->owned));
+  if (!is_covered) memset(out_bytes->owned, 0, (size_t)lz_span_bytes(span));
+  for (int i = lowest; i < layers->count; i++) LZ_TRY(paint(&layers->items[i], span, out_bytes->owned));
   return NULL;
+}
+
+// A distance in the storage as one in the array. Adds to `reach` how far `count` of them go in each
+// dimension.
+static int64_t translate(const arrangement *array, int64_t distance, int64_t count, int64_t *reach) {
+  int64_t translated = 0;
+  for (int i = array->shape.rank - 1; i >= 0; i--) {
+    int64_t index = distance % array->shape.dims[i];
+    distance /= array->shape.dims[i];
+    reach[i] += count * index;
+    translated += index * array->strides[i];
+  }
+  return translated;
+}
+
+// Finds the tensor as strides into a permuted array, so that a column costs no more to read than a row.
+static bool find_in_array(const lz_region *region, const lz_tensor *tensor, int64_t *out_offset,
+                          int64_t *out_strides) {
+  int64_t size = lz_dtype_bytes(tensor->dtype), reach[LZ_MAX_RANK] = {0};
+  if (region->kind != LZ_REGION_ARRAY || !region->is_permuted || region->dtype != tensor->dtype ||
+      region->array->type.dtype != tensor->dtype || region->span.start % size) {
+    return false;
+  }
+  arrangement array = arrangement_of(region);
+  *out_offset = array.offset + translate(&array, tensor->offset - region->span.start / size, 1, reach);
+  for (int i = 0; i < tensor->rank; i++)
+    out_strides[i] = translate(&array, tensor->strides[i], tensor->sizes[i] - 1, reach);
+  for (int i = 0; i < array.shape.rank; i++) {
+    if (reach[i] >= array.shape.dims[i]) return false;
+  }
+  return true;
 }
 
 lz_status lz_snapshot_copy(const lz_snapshot *snapshot, const lz_tensor *tensor, void *out_data,
                            const int64_t *data_strides) {
+  for (int i = 0; i < snapshot->count; i++) {
+    if (snapshot->items[i].kind == LZ_REGION_ARRAY) LZ_TRY(lz_array_tell(snapshot->items[i].array));
+  }
   host_bytes bytes = {0};
   lz_shape shape = lz_tensor_shape(tensor);
-  lz_status status = fetch_span(snapshot, lz_tensor_span(tensor), &bytes);
-  if (!status)
-    lz_copy_strided(&shape, lz_dtype_bytes(tensor->dtype), bytes.data, tensor->strides, out_data,
-                    data_strides);
+  int size = lz_dtype_bytes(tensor->dtype);
+  int64_t offset = 0, strides[LZ_MAX_RANK];
+  bool is_found = snapshot->count == 1 && find_in_array(snapshot->items, tensor, &offset, strides);
+  lz_status status = is_found ? fetch_array(snapshot->items->array, &bytes)
+                              : fetch_span(snapshot, lz_tensor_span(tensor), &bytes);
+  if (!status) {
+    lz_copy_strided(&shape, size, bytes.data + (is_found ? offset * size : 0),
+                    is_found ? strides : tensor->strides, out_data, data_strides);
+  }
+  free(bytes.owned);
+  return status;
+}
+
+lz_status lz_upload_like(const lz_region *like, int device, const lz_region_list *layers,
+                         lz_array **out_array) {
+  const lz_array *model = like->array;
+  host_bytes bytes = {0};
+  lz_status status = fetch_span(layers, like->span, &bytes);
+  if (!status && like->is_permuted) {
+    arrangement target = arrangement_of(like);
+    int64_t packed[LZ_MAX_RANK];
+    lz_contiguous_strides(&target.shape, packed);
+    status = rearrange_bytes(&bytes, &target.shape, like->dtype, packed, target.strides);
+  }
+  if (!status) status = convert_bytes(&bytes, model->type.count, like->dtype, model->type.dtype);
+  if (!status) status = upload(model->backend, device, &model->type, model->sharding, bytes.data, out_array);
   free(bytes.owned);
   return status;
 }

@@ -6,16 +6,16 @@
 
 // Uploads host data of the tensor's sizes in the form that lz_tensor_write_array takes. `sharding` is in
 // the order of memory. Needs no lock.
-LZ_MUST_USE lz_status lz_upload_for(const lz_tensor *tensor, lz_client *client, const lz_sharding *sharding,
-                                    const void *data, const int64_t *data_strides, lz_array **out_array);
+LZ_MUST_USE lz_status lz_upload_for(const lz_tensor *tensor, const lz_sharding *sharding, const void *data,
+                                    const int64_t *data_strides, lz_array **out_array);
 
 // A copy of a partitioned recording's uploaded array, split another way.
-LZ_MUST_USE lz_status lz_upload_again(const lz_array *array, const lz_sharding *sharding,
-                                      lz_array **out_array);
+LZ_MUST_USE lz_status lz_upload_again(const lz_recording *recording, const lz_array *array,
+                                      const lz_sharding *sharding, lz_array **out_array);
 
 // The regions under a tensor at one moment, lowest layer first. It owns their arrays, so no step overwrites
 // them.
-typedef LZ_LIST(lz_region) lz_snapshot;
+typedef lz_region_list lz_snapshot;
 
 // Under the device's lock. Returns false, and takes nothing, if part of the tensor is pending.
 bool lz_snapshot_take(const lz_tensor *tensor, lz_snapshot *out_snapshot);
@@ -26,5 +26,10 @@ bool lz_snapshot_is_computed(const lz_snapshot *snapshot);
 // Copies the tensor out of a computed snapshot. Needs no lock.
 LZ_MUST_USE lz_status lz_snapshot_copy(const lz_snapshot *snapshot, const lz_tensor *tensor, void *out_data,
                                        const int64_t *data_strides);
+
+// The bytes that `layers` have in the span of an array region, as a new array of the same form. Needs no
+// lock.
+LZ_MUST_USE lz_status lz_upload_like(const lz_region *like, int device, const lz_region_list *layers,
+                                     lz_array **out_array);
 
 #endif  // LZ_TENSOR_TRANSFER_H_

@@ -11,11 +11,11 @@ static uint64_t state;
 static char run_name[128];
 static LZ_LIST(void *) allocations;
 
-// A pool that treats its tasks in every way that XLA's may.
-typedef enum { ON_A_THREAD, AT_ONCE, AFTERWARDS, REFUSED, TREATMENTS } treatment;
+// A pool that runs its errands in every way that one may.
+typedef enum { ON_A_THREAD, AT_ONCE, AFTERWARDS, TREATMENTS } treatment;
 
 typedef struct {
-  void (*run)(void *), *argument;
+  lz_errand *errand;
   treatment treatment;
   pthread_t thread;
 } pool_task;
@@ -23,18 +23,19 @@ typedef struct {
 static LZ_LIST(pool_task *) pool_tasks;
 
 static void *run_task(void *task) {
-  ((pool_task *)task)->run(((pool_task *)task)->argument);
+  ((pool_task *)task)->errand->run(((pool_task *)task)->errand);
   return NULL;
 }
 
-static bool schedule(void *pool, void (*run)(void *), void *argument) {
+static void share(void *pool, lz_errand *errand, int64_t count) {
   (void)pool;
-  pool_task *task = test_alloc(1, sizeof *task);
-  *task = (pool_task){run, argument, one_in(2) ? ON_A_THREAD : (treatment)random_int(0, TREATMENTS - 1)};
-  LZ_PUSH(pool_tasks, task);
-  if (task->treatment == ON_A_THREAD) CHECK(pthread_create(&task->thread, NULL, run_task, task) == 0);
-  if (task->treatment == AT_ONCE) run_task(task);
-  return task->treatment != REFUSED;
+  for (int64_t i = 0; i < count; i++) {
+    pool_task *task = test_alloc(1, sizeof *task);
+    *task = (pool_task){errand, one_in(2) ? ON_A_THREAD : (treatment)random_int(0, TREATMENTS - 1)};
+    LZ_PUSH(pool_tasks, task);
+    if (task->treatment == ON_A_THREAD) CHECK(pthread_create(&task->thread, NULL, run_task, task) == 0);
+    if (task->treatment == AT_ONCE) run_task(task);
+  }
 }
 
 static void end_run(void) {
@@ -57,7 +58,7 @@ void for_each_cpu(const char *name, int count, void (*test)(const lz_cpu *cpu)) 
 #endif
   for (int width = 0; widths[width]; width++) {
     for (int seed = 0; seed < count; seed++) {
-      const lz_cpu cpu = {widths[width], 1 + seed % 4, schedule, NULL};
+      const lz_cpu cpu = {widths[width], 1 + seed % 4, share, NULL};
       (void)snprintf(run_name, sizeof run_name, "%s, %s, seed %d", name, cpu.simd->name, seed);
       state = (uint64_t)width * count + seed;
       test(&cpu);

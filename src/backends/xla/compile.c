@@ -9,8 +9,7 @@
 #include "base/host.h"
 #include "base/metrics.h"
 
-// The text holds all that Lazuli's version and settings decide. An executable has none of Lazuli's code: it
-// calls the kernels of the process that loads it, by the names and with the parameters in the text.
+// The text holds all that Lazuli's version and settings decide.
 static lz_hash128 key_of(const lz_compiler *compiler, const lz_program *program, const char *text) {
   lz_hash128 key = compiler->identity;
   lz_hash128_add_bytes(&key, program->assignment.devices, (size_t)program->assignment.count);
@@ -22,7 +21,7 @@ static lz_hash128 key_of(const lz_compiler *compiler, const lz_program *program,
   return key;
 }
 
-static bool load(lz_client *client, lz_hash128 key, lz_executable **out_executable) {
+static bool load(lz_client *client, lz_hash128 key, lz_pjrt_executable **out_executable) {
   if (!lz_disk_is_on()) return false;
   int64_t start = lz_now_ns();
   size_t size = 0;
@@ -37,7 +36,7 @@ static bool load(lz_client *client, lz_hash128 key, lz_executable **out_executab
   return is_loaded;
 }
 
-static void save(lz_client *client, lz_hash128 key, lz_executable *executable) {
+static void save(lz_client *client, lz_hash128 key, lz_pjrt_executable *executable) {
   if (!lz_disk_is_writable()) return;
   lz_serialized serialized = {0};
   lz_status refusal = lz_executable_serialize(client, executable, &serialized);
@@ -48,7 +47,7 @@ static void save(lz_client *client, lz_hash128 key, lz_executable *executable) {
 }
 
 static lz_status compile_text(lz_client *client, const lz_program *program, const char *text,
-                              bool is_cautious, lz_executable **out_executable) {
+                              bool is_cautious, lz_pjrt_executable **out_executable) {
   bool *is_pinned = lz_alloc((size_t)program->outputs.count * sizeof(bool));
   for (int i = 0; i < program->outputs.count; i++) is_pinned[i] = program->outputs.items[i].is_pinned;
   lz_build_options build = {program->assignment,
@@ -64,7 +63,7 @@ static lz_status compile_text(lz_client *client, const lz_program *program, cons
 
 // cuDNN's call and the flags for speed are XLA's internals, which another plugin or an older GPU may refuse.
 static lz_status compile_plainly(lz_client *client, const lz_program *program,
-                                 lz_executable **out_executable) {
+                                 lz_pjrt_executable **out_executable) {
   lz_counter_add("PortableRecompile", 1);
   char *text = NULL;
   LZ_TRY(lz_program_lower(program, LZ_TARGET_PORTABLE, &text));
@@ -74,7 +73,7 @@ static lz_status compile_plainly(lz_client *client, const lz_program *program,
 }
 
 static lz_status compile_for_target(const lz_compiler *compiler, const lz_program *program, const char *text,
-                                    lz_executable **out_executable) {
+                                    lz_pjrt_executable **out_executable) {
   lz_status refusal = compile_text(compiler->client, program, text, /*is_cautious=*/false, out_executable);
   if (!refusal || compiler->target != LZ_TARGET_CUDA || lz_status_code(refusal) == LZ_OUT_OF_MEMORY)
     return refusal;
@@ -85,23 +84,18 @@ static lz_status compile_for_target(const lz_compiler *compiler, const lz_progra
   return compile_plainly(compiler->client, program, out_executable);
 }
 
-lz_status lz_compile(const lz_compiler *compiler, const lz_program *program, lz_executable **out_executable,
-                     bool *out_was_on_disk) {
-  int64_t start = lz_now_ns();
+lz_status lz_compile(const lz_compiler *compiler, const lz_program *program,
+                     lz_pjrt_executable **out_executable, bool *out_was_on_disk) {
   char *text = NULL;
   lz_status status = lz_offline_write(program);
   if (!status) status = lz_program_lower(program, compiler->target, &text);
   lz_hash128 key = status ? (lz_hash128){0} : key_of(compiler, program, text);
   *out_was_on_disk = !status && load(compiler->client, key, out_executable);
-  if (*out_was_on_disk) {
-    lz_counter_add("CachedCompile", 1);
-  } else {
-    lz_counter_add("UncachedCompile", 1);
+  if (!*out_was_on_disk) {
     if (!status) status = compile_for_target(compiler, program, text, out_executable);
     // Before its first run, after which the CPU plugin refuses to serialize a program that sorts.
     if (!status) save(compiler->client, key, *out_executable);
-    lz_metric_add_time_since("CompileTime", start);
   }
   free(text);
-  return lz_status_prefix(status, "the step did not compile");
+  return status;
 }

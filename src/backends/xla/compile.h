@@ -2,6 +2,7 @@
 #ifndef LZ_BACKENDS_XLA_COMPILE_H_
 #define LZ_BACKENDS_XLA_COMPILE_H_
 
+#include "backends/xla/pjrt/client.h"
 #include "base/hash.h"
 #include "ir/program.h"
 
@@ -13,6 +14,6 @@ typedef struct lz_compiler {
 
 // Blocks. From any thread.
 LZ_MUST_USE lz_status lz_compile(const lz_compiler *compiler, const lz_program *program,
-                                 lz_executable **out_executable, bool *out_was_on_disk);
+                                 lz_pjrt_executable **out_executable, bool *out_was_on_disk);
 
 #endif  // LZ_BACKENDS_XLA_COMPILE_H_

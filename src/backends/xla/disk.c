@@ -33,7 +33,7 @@ static struct {
   int64_t slack_bytes;  // What may be written before the next trim.
 } disk = {PTHREAD_MUTEX_INITIALIZER};
 
-void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool is_read_only) {
+void lz_disk_choose(const char *path, int64_t most_bytes, bool is_read_only) {
   folder chosen = {.most_bytes = most_bytes, .is_read_only = is_read_only};
   if (path && most_bytes > 0 && strlen(path) < sizeof(chosen.path)) memcpy(chosen.path, path, strlen(path));
   pthread_mutex_lock(&disk.mutex);

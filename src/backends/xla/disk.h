@@ -7,6 +7,8 @@
 #include "base/hash.h"
 #include "lazuli.h"
 
+// As lz_runtime_set_disk_cache describes.
+void lz_disk_choose(const char *path, int64_t most_bytes, bool is_read_only);
 bool lz_disk_is_on(void);
 // The entry's bytes, for the caller to free, or NULL.
 void *lz_disk_read(lz_hash128 key, size_t *out_size);

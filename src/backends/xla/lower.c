@@ -1,6 +1,5 @@
 #include "backends/xla/lower.h"
 
-#include "backends/cpu/kernels.h"
 #include "backends/xla/passes/cuda.h"
 #include "backends/xla/passes/in_place.h"
 #include "backends/xla/passes/tpu.h"
@@ -13,11 +12,8 @@ static bool expand_or_guard(lz_rewriter *rewriter, const lz_node *node, const lz
 }
 
 lz_status lz_program_lower(const lz_program *program, lz_target target, char **out_text) {
-  // XLA cannot see into a kernel to divide it.
-  if (program->assignment.count && target == LZ_TARGET_TUNED_CPU) target = LZ_TARGET_PORTABLE;
   lz_program *placed = NULL, *expanded = NULL, *rounded = NULL, *guarded = NULL, *pruned = NULL;
-  lz_status status = target == LZ_TARGET_TUNED_CPU ? lz_kernels_place(program, &placed) : NULL;
-  if (target == LZ_TARGET_CUDA) status = lz_cuda_place(program, &placed);
+  lz_status status = target == LZ_TARGET_CUDA ? lz_cuda_place(program, &placed) : NULL;
   if (!status) status = lz_program_rewrite(placed ? placed : program, expand_or_guard, NULL, &expanded);
   // A TPU emulates float64, so it has no instruction to fuse that into.
   if (!status)

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "backends/xla/lower.h"
-#include "backends/xla/passes/tpu.h"
+
 #include "backends/xla/pjrt/topology.h"
 #include "base/hash.h"
 #include "base/text.h"
@@ -18,16 +18,22 @@
 static struct {
   pthread_mutex_t mutex;
   char *folder;
-  bool was_tpu_target;
+  int64_t (*step_count)(void);
 } writing = {PTHREAD_MUTEX_INITIALIZER};
 
-void lz_offline_write_programs(const char *folder) {
+void lz_offline_choose(const char *folder, int64_t (*step_count)(void)) {
   pthread_mutex_lock(&writing.mutex);
-  if (!writing.folder) writing.was_tpu_target = lz_tpu_is_target();
   free(writing.folder);
   writing.folder = folder ? strdup(folder) : NULL;
-  lz_tpu_set_target(folder || writing.was_tpu_target);
+  writing.step_count = step_count;
   pthread_mutex_unlock(&writing.mutex);
+}
+
+bool lz_offline_is_on(void) {
+  pthread_mutex_lock(&writing.mutex);
+  bool is_on = writing.folder != NULL;
+  pthread_mutex_unlock(&writing.mutex);
+  return is_on;
 }
 
 static lz_status print_with_options(const lz_program *program, lz_text *out_contents) {
@@ -42,12 +48,11 @@ static lz_status print_with_options(const lz_program *program, lz_text *out_cont
   return NULL;
 }
 
-static lz_status write_whole(const char *folder, const char *contents) {
+static lz_status write_whole(const char *folder, int64_t step, const char *contents) {
   lz_hash128 hash = {0};
   lz_hash128_add_text(&hash, contents);
   lz_text path = {0}, draft = {0};
-  lz_text_add(&path, "%s/%" PRId64 "-%016" PRIx64 "%016" PRIx64 ".mlir", folder, lz_runtime_step_count() + 1,
-              hash.high, hash.low);
+  lz_text_add(&path, "%s/%" PRId64 "-%016" PRIx64 "%016" PRIx64 ".mlir", folder, step, hash.high, hash.low);
   lz_text_add(&draft, "%s.%d", path.items, gettid());
   FILE *file = fopen(draft.items, "we");
   bool is_written = file && fputs(contents, file) >= 0;
@@ -63,11 +68,12 @@ static lz_status write_whole(const char *folder, const char *contents) {
 lz_status lz_offline_write(const lz_program *program) {
   pthread_mutex_lock(&writing.mutex);
   char *folder = writing.folder ? strdup(writing.folder) : NULL;
+  int64_t step = folder ? writing.step_count() + 1 : 0;
   pthread_mutex_unlock(&writing.mutex);
   if (!folder) return NULL;
   lz_text contents = {0};
   lz_status status = print_with_options(program, &contents);
-  if (!status) status = write_whole(folder, contents.items);
+  if (!status) status = write_whole(folder, step, contents.items);
   free(contents.items);
   free(folder);
   return status;
@@ -80,7 +86,8 @@ static long take_number(const char **text, const char *label) {
   return strtol(*text + length, (char **)text, 10);
 }
 
-lz_status lz_offline_compile(lz_offline_compiler *compiler, const char *text, lz_program_memory *out_memory) {
+lz_status lz_offline_compile_file(lz_offline_compiler *compiler, const char *text,
+                                  lz_program_memory *out_memory) {
   const char *next = text;
   long devices = take_number(&next, "// devices="), is_partitioned = take_number(&next, " partitioned=");
   long parameters = take_number(&next, " parameters=");

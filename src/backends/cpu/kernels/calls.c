@@ -131,10 +131,6 @@ static bool random_words(const lz_cpu *cpu, const int64_t *count, void *const *i
   return lz_random_words(cpu, *count, in[0], out[0]);
 }
 
-static bool copy(const lz_cpu *cpu, const int64_t *count, void *const *in, void *const *out) {
-  return lz_bytes_copy(cpu, *count, in[0], out[0]);
-}
-
 static bool order(const lz_cpu *cpu, const lz_ordering *p, void *const *in, void *const *out) {
   return lz_rows_order(cpu, p, in[0], out[0]);
 }

@@ -1,13 +1,12 @@
-// The contract between the passes that place kernels and the handlers that run them: each kernel's name,
+// The contract between the passes that place kernels and the executor that runs them: each kernel's name,
 // operands, results and parameters. Parameters are structs of 64-bit fields, and carry all the geometry, so a
-// handler never looks at a buffer's shape.
+// kernel never looks at a buffer's shape.
 #ifndef LZ_BACKENDS_CPU_KERNELS_CALLS_H_
 #define LZ_BACKENDS_CPU_KERNELS_CALLS_H_
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/columns.h"
 #include "backends/cpu/kernels/conv.h"
-#include "backends/cpu/kernels/copy.h"
 #include "backends/cpu/kernels/fusion.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/order.h"
@@ -62,10 +61,9 @@ typedef struct {
   X(LAYER_NORM_GRADIENT, layer_norm_gradient, lz_columns, false) /* as lz_norm_gradient */ \
   X(ATTENTION, attention, lz_heads, false)                       /* q, k, v, scale, [bias] -> out, lse */ \
   X(ATTENTION_GRADIENT, attention_gradient, lz_heads, false)     /* dout, out, lse, q... -> dq, dk, dv */ \
-  X(FUSION, fusion, lz_fusion, false)                            /* buffers, any unread -> outputs */ \
+  X(FUSION, fusion, lz_fusion, false)                            /* buffers -> outputs */ \
   X(PAIR_UP, pair_up, lz_row_pairs, false)                       /* x -> pairs */ \
   X(RANDOM, random_words, int64_t, false)                        /* state -> so many words */ \
-  X(COPY, copy, int64_t, false)                                  /* x -> so many bytes of it */ \
   X(ORDER, order, lz_ordering, false)                            /* x -> positions */ \
   X(TRANSPOSE, transpose, lz_matrices, false)                    /* x -> transposed */
 
@@ -86,11 +84,11 @@ static inline size_t lz_kernel_call_param_bytes(lz_kernel_call call, const void 
   return call == LZ_CALL_FUSION ? (size_t)lz_fusion_bytes(params) : lz_kernel_calls[call].param_bytes;
 }
 
-enum { LZ_CALL_MAX_OPERANDS = LZ_FUSION_MAX_INPUTS + 4, LZ_CALL_MAX_RESULTS = LZ_FUSION_MAX_OUTPUTS };
+enum { LZ_CALL_MAX_OPERANDS = LZ_FUSION_MAX_INPUTS, LZ_CALL_MAX_RESULTS = LZ_FUSION_MAX_OUTPUTS };
 
-// Entries past a call's own are NULL.
+// The entry just past a call's own is NULL, for the one that is optional.
 typedef struct {
-  void *operands[LZ_CALL_MAX_OPERANDS], *results[LZ_CALL_MAX_RESULTS];
+  void *operands[LZ_CALL_MAX_OPERANDS + 1], *results[LZ_CALL_MAX_RESULTS + 1];
 } lz_call_buffers;
 
 // False if there was no memory for its scratch.

@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/precision.h"
+
 // Waking a thread costs tens of microseconds, so each must bring more than that.
 static const double CYCLES_FOR_A_THREAD = 1e5;
 
@@ -18,6 +20,8 @@ typedef struct {
 // On the heap and counted, because a helper may start after the caller has returned. By then no task is left,
 // so it touches nothing but these counters.
 typedef struct {
+  lz_errand errand;
+  bool flushes_denormals;
   lz_tasks job;
   float *scratch;
   int64_t worker_count, worker_floats;
@@ -51,15 +55,23 @@ static void take_tasks(shared_job *shared) {
   atomic_fetch_add(&shared->finished_tasks, finished);
 }
 
-static void help(void *shared) {
+static void help(lz_errand *errand) {
+  shared_job *shared = (shared_job *)errand;
+  const bool flushed = lz_thread_flush_denormals(shared->flushes_denormals);
   take_tasks(shared);
+  lz_thread_flush_denormals(flushed);
   release(shared);
 }
 
 static shared_job *share(const lz_tasks *job, int64_t threads, float *scratch) {
   shared_job *shared = aligned_alloc(LZ_CACHE_LINE, sizeof *shared + (size_t)threads * sizeof(worker));
   if (!shared) return NULL;
-  *shared = (shared_job){.job = *job, .scratch = scratch, .worker_count = threads, .references = 1};
+  *shared = (shared_job){.errand = {help},
+                         .flushes_denormals = lz_thread_flushes_denormals(),
+                         .job = *job,
+                         .scratch = scratch,
+                         .worker_count = threads,
+                         .references = threads};
   // Spread over the whole block, the workers lie where they did in the last job that had it.
   if (scratch) shared->worker_floats = lz_scratch_spread(scratch, threads, job->scratch_floats);
   for (int64_t i = 0; i < threads; i++)
@@ -68,12 +80,11 @@ static shared_job *share(const lz_tasks *job, int64_t threads, float *scratch) {
 }
 
 static void run_shared(const lz_cpu *cpu, shared_job *shared) {
-  for (int64_t i = 1; i < shared->worker_count; i++) {
-    atomic_fetch_add(&shared->references, 1);
-    if (!cpu->schedule(cpu->pool, help, shared)) atomic_fetch_sub(&shared->references, 1);
-  }
+  cpu->share(cpu->pool, &shared->errand, shared->worker_count - 1);
   take_tasks(shared);
-  while (atomic_load(&shared->finished_tasks) < shared->job.tasks) sched_yield();
+  // A helper that has lost its core needs this one.
+  for (int spins = 1; atomic_load(&shared->finished_tasks) < shared->job.tasks; spins++)
+    spins % 256 ? lz_spin_pause() : (void)sched_yield();
   release(shared);
 }
 

@@ -1,4 +1,4 @@
-// What a kernel runs on: a vector width, someone else's thread pool, and reusable scratch memory.
+// What a kernel runs on: a vector width, a thread pool, and reusable scratch memory.
 //
 // Kernels take float32 arrays that do not overlap their outputs, and have no empty dimension. Each returns
 // false if it could not get its scratch memory. Any number may run at once. How work is split depends on the
@@ -15,11 +15,16 @@
 
 enum { LZ_CACHE_LINE = 64 };
 
+typedef struct lz_errand {
+  void (*run)(struct lz_errand *self);
+} lz_errand;
+
 typedef struct {
   const lz_simd *simd;
   int64_t threads;  // How many may work on one kernel, the caller among them.
-  // Has the pool call run(argument) once: now, later or after the kernel has returned. False if it will not.
-  bool (*schedule)(void *pool, void (*run)(void *), void *argument);
+  // Has the errand run `count` times, fewer than `threads`, on any thread: now, later or after the kernel has
+  // returned.
+  void (*share)(void *pool, lz_errand *errand, int64_t count);
   void *pool;
 } lz_cpu;
 
@@ -42,9 +47,20 @@ int64_t lz_cpu_threads_for(const lz_cpu *cpu, double cycles);
 // a repeated step neither allocates nor faults. Release accepts NULL.
 float *lz_scratch_acquire(int64_t floats);
 void lz_scratch_release(float *scratch);
+// Frees the blocks that are kept.
+void lz_scratch_trim(void);
 // Cuts scratch that was acquired for `parts` times `floats`, each rounded up to whole vectors, into parts as
 // far apart as its block allows. Returns their distance.
 int64_t lz_scratch_spread(float *scratch, int64_t parts, int64_t floats);
+
+// For the body of a loop that waits for another thread.
+static inline void lz_spin_pause(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
 
 static inline int64_t lz_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t lz_round_up(int64_t a, int64_t step) { return lz_ceil_div(a, step) * step; }

@@ -73,6 +73,10 @@ int64_t lz_scratch_spread(float *scratch, int64_t parts, int64_t floats) {
   return distance;
 }
 
+void lz_scratch_trim(void) {
+  for (block *unused; (unused = take_idle(0));) free(unused);
+}
+
 void lz_scratch_release(float *scratch) {
   if (!scratch) return;
   block *released = block_of(scratch);

@@ -59,7 +59,7 @@ static lz_value channel_vector(lz_value x, int64_t channels) {
 
 // The epilogue's order is fixed, and an operation joins only at its end: to merge two vectors would regroup
 // the user's arithmetic.
-static bool absorb(fused_call *fused, lz_prim prim, lz_value other) {
+static bool absorb(fused_call *fused, lz_prim prim, lz_value other, bool accumulates) {
   if (fused->params.epilogue_parts.relu) return false;
   if (prim == LZ_MAX) {
     fused->params.epilogue_parts.relu = lz_is_constant(other, 0);
@@ -71,12 +71,19 @@ static bool absorb(fused_call *fused, lz_prim prim, lz_value other) {
     *(fused->bias || fused->scale ? &fused->shift : &fused->bias) = vector;
   } else if (vector && prim == LZ_MUL && !fused->scale && !fused->shift) {
     fused->scale = vector;
-  } else if (prim == LZ_ADD && other->node->prim != LZ_BROADCAST) {
+  } else if (prim == LZ_ADD && other->node->prim != LZ_BROADCAST && !accumulates) {
     fused->residual = other;
   } else {
     return false;
   }
   return true;
+}
+
+// A fusion can add to it in place, as a gradient is accumulated, where a kernel would need a second buffer.
+static bool is_donated(const lz_rewriter *rewriter, lz_value x) {
+  if (x->node->prim == LZ_RESHAPE || x->node->prim == LZ_TRANSPOSE) x = x->node->operands[0];
+  // A rewritten program starts with its parameters.
+  return x->node->prim == LZ_INPUT && ((const bool *)rewriter->context)[x->id];
 }
 
 bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
@@ -88,7 +95,9 @@ bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value
     if (rewriter->uses[node->operands[i]->id] != 1 || !open_call(operands[i], &fused)) continue;
     if (lz_count(operands[i]) != lz_count(node->results)) continue;
     // A kernel does not look at its result's shape, so a reshape need not part it from its users.
-    if (prim != LZ_RESHAPE && !absorb(&fused, prim, operands[1 - i])) continue;
+    if (prim != LZ_RESHAPE &&
+        !absorb(&fused, prim, operands[1 - i], is_donated(rewriter, node->operands[1 - i])))
+      continue;
     *out_results = close_call(&fused, node->results->type);
     return true;
   }

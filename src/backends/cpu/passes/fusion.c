@@ -1,6 +1,4 @@
-// Groups elementwise nodes into fusions, in place of XLA's fusion. That gives a fusion one result, so it
-// computes shared values again for each: a recurrence of n steps costs n², and a cosine is taken once for
-// each of its broadcast copies. Here a fusion has any number of results, and each node is computed once.
+// Groups elementwise nodes into fusions. A fusion has any number of results, so each node is computed once.
 //
 // A group is open until something outside reads one of its values. A node joins, and merges, the open groups
 // of its operands. Nothing depends on an open group, so that makes no cycle.
@@ -8,14 +6,19 @@
 
 #include <stdlib.h>
 
+#include "backends/cpu/passes/strided.h"
+
 // By the id of a node's result. All but `leader` and `next` count only in a group's leader, its last node.
 typedef struct {
   const lz_node *node;  // NULL outside any group.
   int leader;           // On the way to it.
   int first, next;      // The list of members, in order; -1 ends it.
   int node_count, read_count;
+  int kernels_before;  // How many nodes that need a pass of their own came before its last.
+  int64_t held_bytes;  // Of the temporaries that it reads.
   bool is_closed;
   bool is_stored;  // Of any value: a reader that cannot follow strides needs it in memory.
+  bool is_folded;  // Of any value: it is a cast that its reduction makes.
 } member;
 
 // NULL outside any group.
@@ -26,41 +29,67 @@ static member *group_of(member *members, lz_value x) {
   return &members[id];
 }
 
+// To join a later node, a group waits and keeps all that it reads. A sum over the turns of a loop would so
+// keep every turn's term, where by itself it would keep one result.
+static bool can_wait(const member *group, const member *into) {
+  enum { NEGLIGIBLE_BYTES = 1 << 20 };
+  const int64_t result_bytes = lz_count(group->node->results) * (int64_t)sizeof(float);
+  return group->kernels_before == into->kernels_before ||
+         group->held_bytes <= lz_max64(result_bytes, NEGLIGIBLE_BYTES);
+}
+
 static bool can_merge(const member *group, const member *into) {
-  return group && !group->is_closed && lz_count(group->node->results) == lz_count(into->node->results) &&
+  return group && can_wait(group, into) && !group->is_closed &&
+         lz_count(group->node->results) == lz_count(into->node->results) &&
          into->node_count + group->node_count <= LZ_FUSION_MAX_OUTPUTS &&
          into->read_count + group->read_count <= LZ_FUSION_MAX_INPUTS;
 }
 
-static void mark_stored(member *members, const lz_program *program) {
+static void mark_readers(member *members, const lz_program *program, const int *uses) {
   for (int i = 0; i < program->outputs.count; i++)
     members[program->outputs.items[i].value->id].is_stored = true;
   for (int i = program->graph.nodes.count - 1; i >= 0; i--) {
     const lz_node *node = program->graph.nodes.items[i];
+    if (!lz_node_is_used(node, uses)) continue;
+    if (lz_reduces_a_cast(node, uses)) members[node->operands[0]->id].is_folded = true;
     const bool stores = node->prim == LZ_KERNEL || node->prim == LZ_CONCAT ||
                         (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
     for (int j = 0; stores && j < node->operand_count; j++) members[node->operands[j]->id].is_stored = true;
   }
 }
 
-static void add_node(member *members, const lz_node *node) {
+static bool is_temporary(lz_value x) {
+  while (x->node->prim == LZ_RESHAPE || x->node->prim == LZ_TRANSPOSE) x = x->node->operands[0];
+  return x->node->operand_count > 0 && x->node->prim != LZ_BROADCAST && x->node->prim != LZ_SLICE;
+}
+
+static void add_node(member *members, const lz_node *node, int kernels_before) {
   const int id = node->results->id;
   member *self = &members[id];
   const bool is_copy = self->is_stored && lz_fusion_copies(node);
-  if (is_copy || lz_fusion_computes(node) || node->prim == LZ_RESHAPE)
-    *self = (member){node, id, -1, -1, 1, node->operand_count};
+  if (is_copy || (lz_fusion_computes(node) && !self->is_folded) || node->prim == LZ_RESHAPE) {
+    *self = (member){.node = node,
+                     .leader = id,
+                     .first = -1,
+                     .next = -1,
+                     .node_count = 1,
+                     .read_count = node->operand_count,
+                     .kernels_before = kernels_before};
+  }
   for (int i = 0; i < node->operand_count; i++) {
     member *group = group_of(members, node->operands[i]);
     if (self->node && !is_copy && group != self && can_merge(group, self)) {
       group->leader = id;
       self->node_count += group->node_count;
       self->read_count += group->read_count;
+      self->held_bytes += group->held_bytes;
     }
     if (self->node && group_of(members, node->operands[i]) == self) {
       self->read_count--;
-    } else if (group) {
-      group->is_closed = true;
+      continue;
     }
+    if (group) group->is_closed = true;
+    if (is_temporary(node->operands[i])) self->held_bytes += lz_type_bytes(node->operands[i]->type);
   }
   if (node->prim == LZ_RESHAPE && self->node_count == 1) self->node = NULL;
 }
@@ -79,8 +108,15 @@ static bool place_at_last_member(lz_rewriter *rewriter, const lz_node *node, con
 lz_status lz_place_fusions(const lz_program *source, lz_program **out_program) {
   const lz_graph *graph = &source->graph;
   member *members = lz_alloc((size_t)graph->value_count * sizeof(member));
-  mark_stored(members, source);
-  for (int i = 0; i < graph->nodes.count; i++) add_node(members, graph->nodes.items[i]);
+  int *uses = lz_program_count_uses(source);
+  mark_readers(members, source, uses);
+  for (int i = 0, kernels = 0; i < graph->nodes.count; i++) {
+    const lz_node *node = graph->nodes.items[i];
+    if (!lz_node_is_used(node, uses)) continue;
+    add_node(members, node, kernels);
+    kernels += !lz_node_has(node, LZ_PRIM_ELEMENTWISE) && node->operand_count && !lz_only_rearranges(node);
+  }
+  free(uses);
   for (int i = graph->nodes.count - 1; i >= 0; i--) {
     lz_value x = graph->nodes.items[i]->results;
     member *group = group_of(members, x);

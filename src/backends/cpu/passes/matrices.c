@@ -2,9 +2,6 @@
 #include "backends/cpu/passes/passes.h"
 #include "backends/cpu/passes/strided.h"
 
-// Multiplications below which XLA's inline fusions beat a call.
-enum { SMALL_GEMM = 8192, SMALL_GEMM_IN_BATCH = 512 };
-
 static lz_value floats(lz_value x) { return lz_convert(x, LZ_F32); }
 
 static void set_results(const lz_node *node, lz_value first, lz_value *out_results) {
@@ -56,11 +53,9 @@ static bool take_pairs(lz_value a, lz_value b, lz_strided *a_view, lz_strided *b
 
 static bool place_gemm(const lz_node *node, lz_value a, lz_value b, lz_value *out_results) {
   lz_value c = node->results;
-  const int64_t rows = lz_dim(c, -2), cols = lz_dim(c, -1);
-  const double each = (double)(rows * cols) * (double)lz_dim(a, -1);
+  const int64_t cols = lz_dim(c, -1);
   const int64_t part_depth = node->attr_count ? node->attrs[0] : 0;
-  const bool is_small = each < (lz_count(c) > rows * cols ? SMALL_GEMM_IN_BATCH : SMALL_GEMM);
-  if (lz_rank(c) > 2 + LZ_NEST_RANK || (is_small && !part_depth)) return false;
+  if (lz_rank(c) > 2 + LZ_NEST_RANK) return false;
   lz_strided a_view = lz_strided_trace(a), b_view = lz_strided_trace(b), c_view = lz_strided_whole(c);
   const bool takes_pairs = take_pairs(a, b, &a_view, &b_view);
   lz_gemm_params params = {{cols},

@@ -1,8 +1,8 @@
-// Places kernels for what XLA's own fusions do far below the speed of memory: reductions, running totals and
-// transposes.
+// Places the kernels whose speed is that of memory: reductions, running totals and transposes.
 #include "backends/cpu/passes/passes.h"
 
-enum { SMALL_ARRAY = 4096 };  // Elements below which a fusion reads across a transpose as fast.
+enum { SMALL_ARRAY = 4096 };           // Elements below which a fusion reads across a transpose as fast.
+enum { LARGE_CAST_BYTES = 32 << 20 };  // From which a reduction is better off converting as it goes.
 
 static int64_t count_of_dims(lz_value x, int first, int end) {
   return lz_shape_count(lz_shape_pick(lz_shape_of(x), lz_axes_range(first, end)));
@@ -77,7 +77,8 @@ static lz_value place_transpose(const lz_node *node, lz_value x) {
 
 bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results) {
-  (void)rewriter;
+  if (lz_reduces_a_cast(node, rewriter->uses) && lz_type_bytes(operands[0]->type) >= LARGE_CAST_BYTES)
+    return false;
   *out_results = node->prim == LZ_REDUCE          ? place_reduce(node, operands[0])
                  : node->prim == LZ_REDUCE_WINDOW ? place_scan(node, operands[0])
                  : node->prim == LZ_TRANSPOSE     ? place_transpose(node, operands[0])

@@ -4,20 +4,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/cpu/kernels.h"
+// The longest parameters are a fusion's.
+enum { MOST_PARAM_WORDS = 1024 };
 
-lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec) {
-  return lz_kernel(lz_graph_of(spec->operands[0]), lz_kernel_calls[call].name, spec->operands,
-                   spec->operand_count, spec->types, spec->type_count, params,
-                   lz_kernel_call_param_bytes(call, params));
-}
-
-lz_kernel_call lz_placed_call(const lz_node *node) {
-  for (int call = 0; node->prim == LZ_KERNEL && call < LZ_CALL_COUNT; call++) {
-    if (strcmp(((const lz_kernel_header *)lz_node_attrs(node))->name, lz_kernel_calls[call].name) == 0)
-      return (lz_kernel_call)call;
-  }
-  return LZ_CALL_COUNT;
+lz_value lz_place_call_in(lz_graph *graph, lz_kernel_call call, const void *params,
+                          const lz_node_spec *spec) {
+  int64_t attrs[1 + MOST_PARAM_WORDS];
+  const size_t param_bytes = lz_kernel_call_param_bytes(call, params);
+  LZ_INVARIANT(param_bytes < sizeof(attrs));
+  attrs[0] = call;
+  memcpy(attrs + 1, params, param_bytes);
+  return lz_graph_add(graph, &(lz_node_spec){LZ_KERNEL, spec->operands, spec->operand_count, attrs,
+                                             sizeof(int64_t) + param_bytes, spec->types, spec->type_count});
 }
 
 lz_value lz_place_pairs(lz_value x, int64_t distance) {
@@ -48,7 +46,8 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
                              lz_place_matrix_kernel(rewriter, node, operands, out_results))) {
     return true;
   }
-  return lz_sink_layout(rewriter, node, operands, out_results);
+  return lz_expand(rewriter, node, operands, out_results) ||
+         lz_sink_layout(rewriter, node, operands, out_results);
 }
 
 static bool refine(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
@@ -56,14 +55,6 @@ static bool refine(lz_rewriter *rewriter, const lz_node *node, const lz_value *o
   if (!kernels_take(node) || lz_dtype_of(node->results) != LZ_F32) return false;
   return lz_fuse_epilogue(rewriter, node, operands, out_results) ||
          lz_place_memory_kernel(rewriter, node, operands, out_results);
-}
-
-// As "Kernel::conv" and so on, so that a metrics report shows which path a model takes.
-static void count_calls(const lz_program *program) {
-  for (int i = 0; i < program->graph.nodes.count; i++) {
-    const lz_kernel_call call = lz_placed_call(program->graph.nodes.items[i]);
-    if (call != LZ_CALL_COUNT) lz_counter_add(lz_kernel_calls[call].counter, 1);
-  }
 }
 
 static lz_status choose_kernels(const lz_program *source, lz_program **out_program) {
@@ -74,20 +65,18 @@ static lz_status choose_kernels(const lz_program *source, lz_program **out_progr
 }
 
 static lz_status refine_kernels(const lz_program *source, lz_program **out_program) {
-  return lz_program_rewrite(source, refine, NULL, out_program);
+  bool *is_donated = lz_alloc((size_t)source->parameters.count);
+  for (int i = 0; i < source->outputs.count; i++) {
+    if (source->outputs.items[i].donor >= 0) is_donated[source->outputs.items[i].donor] = true;
+  }
+  lz_status status = lz_program_rewrite(source, refine, is_donated, out_program);
+  free(is_donated);
+  return status;
 }
 
-static lz_status prune(const lz_program *source, lz_program **out_program) {
-  return lz_program_rewrite(source, NULL, NULL, out_program);
-}
-
-lz_status lz_kernels_place(const lz_program *source, lz_program **out_program) {
-  bool is_on = true;
-  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &is_on));
-  if (!is_on) return prune(source, out_program);
+lz_status lz_place_kernels(const lz_program *source, lz_program **out_program) {
   static lz_status (*const passes[])(const lz_program *, lz_program **) = {
-      lz_simplify_for_kernels, choose_kernels, refine_kernels,         prune,
-      lz_place_fusions,        prune,          lz_place_update_copies, lz_place_in_place};
+      lz_simplify_for_kernels, choose_kernels, refine_kernels, lz_place_fusions};
   lz_program *latest = NULL;
   for (int i = 0; i < LZ_COUNT_OF(passes); i++) {
     lz_program *before = latest;
@@ -95,7 +84,7 @@ lz_status lz_kernels_place(const lz_program *source, lz_program **out_program) {
     lz_program_release(before);
     if (status) return status;
   }
-  count_calls(latest);
+
   *out_program = latest;
   return NULL;
 }

@@ -6,14 +6,29 @@
 #include "ir/composite.h"
 #include "ir/program.h"
 
+// Makes a program with the same parameters and outputs that calls the tuned kernels wherever they apply, and
+// has no composite node left.
+LZ_MUST_USE lz_status lz_place_kernels(const lz_program *source, lz_program **out_program);
+
 // ---- Calls ----
 
-// Takes the operands and the result types from `spec`, and returns the first result.
-lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec);
+// Both take the operands and the result types from `spec`, and return the first result.
+lz_value lz_place_call_in(lz_graph *graph, lz_kernel_call call, const void *params, const lz_node_spec *spec);
+static inline lz_value lz_place_call(lz_kernel_call call, const void *params, const lz_node_spec *spec) {
+  return lz_place_call_in(lz_graph_of(spec->operands[0]), call, params, spec);
+}
 // The call that a node makes, or LZ_CALL_COUNT.
-lz_kernel_call lz_placed_call(const lz_node *node);
-static inline const void *lz_placed_params(const lz_node *node) {
-  return (const lz_kernel_header *)lz_node_attrs(node) + 1;
+static inline lz_kernel_call lz_placed_call(const lz_node *node) {
+  return node->prim == LZ_KERNEL ? (lz_kernel_call)node->attrs[0] : LZ_CALL_COUNT;
+}
+static inline const void *lz_placed_params(const lz_node *node) { return node->attrs + 1; }
+
+// Whether the node is a reduction that alone reads a cast to a wider type, which then is never stored.
+static inline bool lz_reduces_a_cast(const lz_node *node, const int *uses) {
+  if (node->prim != LZ_REDUCE || !uses[node->results->id]) return false;
+  const lz_node *cast = node->operands[0]->node;
+  return cast->prim == LZ_CONVERT && uses[cast->results->id] == 1 &&
+         lz_dtype_bytes(lz_dtype_of(cast->operands[0])) < lz_dtype_bytes(lz_dtype_of(cast->results));
 }
 
 // For the initializer of that spec: float32 results of these shapes.
@@ -51,17 +66,15 @@ bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz
 bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                     lz_value *out_results);
 
-// ---- Refining them, given the layouts and the uses that are left ----
+// ---- Refining them, given the layouts and the uses. The context says which parameters are donated. ----
 
 bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                       lz_value *out_results);
 bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
 
-// ---- The last passes, over programs with no unused node ----
+// ---- The last pass ----
 
 LZ_MUST_USE lz_status lz_place_fusions(const lz_program *source, lz_program **out_program);
-LZ_MUST_USE lz_status lz_place_update_copies(const lz_program *source, lz_program **out_program);
-LZ_MUST_USE lz_status lz_place_in_place(const lz_program *source, lz_program **out_program);
 
 #endif  // LZ_BACKENDS_CPU_PASSES_PASSES_H_

@@ -12,7 +12,7 @@ lz_strided lz_strided_whole(lz_value x) {
   return view;
 }
 
-static bool only_rearranges(const lz_node *node) {
+bool lz_only_rearranges(const lz_node *node) {
   const lz_prim prim = node->prim;
   return prim == LZ_TRANSPOSE || prim == LZ_RESHAPE || prim == LZ_BROADCAST ||
          (prim == LZ_SLICE && node->operand_count == 1);
@@ -37,8 +37,7 @@ static bool reshape_strides(lz_value from, const int64_t *from_strides, lz_value
   return true;
 }
 
-// The view of `x`, from that of its operand.
-static lz_strided follow(const lz_strided *from, lz_value x) {
+lz_strided lz_strided_follow(const lz_strided *from, lz_value x) {
   const lz_node *node = x->node;
   lz_value operand = node->operands[0];
   lz_strided to = {from->base, from->offset};
@@ -61,8 +60,8 @@ static lz_strided follow(const lz_strided *from, lz_value x) {
 lz_strided lz_strided_trace(lz_value x) {
   lz_value chain[MAX_CHAIN];
   int length = 0;
-  for (; length < MAX_CHAIN && only_rearranges(x->node); x = x->node->operands[0]) chain[length++] = x;
+  for (; length < MAX_CHAIN && lz_only_rearranges(x->node); x = x->node->operands[0]) chain[length++] = x;
   lz_strided view = lz_strided_whole(x);
-  while (length > 0) view = follow(&view, chain[--length]);
+  while (length > 0) view = lz_strided_follow(&view, chain[--length]);
   return view;
 }

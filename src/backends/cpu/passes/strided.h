@@ -11,6 +11,10 @@ typedef struct {
 
 // The value as its own base.
 lz_strided lz_strided_whole(lz_value x);
+// Whether it is a transpose, a reshape, a broadcast or a fixed slice.
+bool lz_only_rearranges(const lz_node *node);
+// The view of such a node's result, from that of its operand; or its whole, if strides cannot follow.
+lz_strided lz_strided_follow(const lz_strided *from, lz_value x);
 // Looks back through the nodes that only rearrange `x`, which must not be empty, as far as strides can
 // follow.
 lz_strided lz_strided_trace(lz_value x);

@@ -62,7 +62,8 @@ typedef struct {
 
 enum { LZ_DOUBLE_ROWS = 6 };
 
-// out[i * out_stride + j] += Σ a[k * rows + i] * b[k * lanes + j] in float64, for j below the build's `lanes`.
+// out[i * out_stride + j] += Σ a[k * rows + i] * b[k * lanes + j] in float64, for j below the build's
+// `lanes`.
 typedef struct {
   int64_t rows, depth;  // At most LZ_DOUBLE_ROWS rows.
   const void *a, *b;

@@ -1,14 +1,10 @@
 #include "backends/xla/passes/tpu.h"
 
-#include <stdatomic.h>
-
 #include "backends/xla/passes/words.h"
 
-static atomic_bool tpu_is_target;
-
-bool lz_tpu_is_target(void) { return tpu_is_target; }
-
-void lz_tpu_set_target(bool is_target) { tpu_is_target = is_target; }
+bool lz_tpu_supports(lz_prim prim, lz_dtype dtype) {
+  return lz_dtype_real(dtype) != LZ_F64 || (prim != LZ_FFT && prim != LZ_NEXTAFTER);
+}
 
 static bool is_wide(lz_value x) { return lz_dtype_bytes(lz_dtype_of(x)) >= 8; }
 

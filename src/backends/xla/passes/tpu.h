@@ -9,8 +9,7 @@
 bool lz_guard_tpu(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                   lz_value *out_results);
 
-// Whether what is recorded may reach a TPU, so that an operator with no such form must decline. Thread-safe.
-bool lz_tpu_is_target(void);
-void lz_tpu_set_target(bool is_target);
+// Whether a primitive runs on a TPU, in that form if need be.
+bool lz_tpu_supports(lz_prim prim, lz_dtype dtype);
 
 #endif  // LZ_BACKENDS_XLA_PASSES_TPU_H_

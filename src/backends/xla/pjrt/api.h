@@ -30,7 +30,7 @@ struct lz_client {
   (name)->struct_size = sizeof(name##_memory)
 
 // Gives the client its `api`.
-LZ_MUST_USE lz_status lz_client_load_plugin(const char *path, lz_client *client, void **out_library);
+LZ_MUST_USE lz_status lz_client_load_plugin(const char *path, lz_client *client);
 // As lz_runtime_expect describes.
 LZ_MUST_USE lz_status lz_client_check_platform(const lz_client *client, const char *expected);
 // Of StableHLO text, which it does not copy.

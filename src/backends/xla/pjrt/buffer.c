@@ -4,7 +4,7 @@
 static const PJRT_Buffer_Type kBufferTypes[LZ_DTYPE_COUNT] = {LZ_DTYPES(BUFFER_TYPE)};
 
 lz_status lz_buffer_upload(lz_client *client, int device, const lz_type *type, const void *data,
-                           lz_buffer **out_buffer) {
+                           lz_pjrt_buffer **out_buffer) {
   LZ_PJRT_ARGS(PJRT_Client_BufferFromHostBuffer_Args, upload);
   upload->client = client->handle;
   upload->device = client->devices[device];
@@ -31,7 +31,7 @@ static lz_status require_row_major_memory(const lz_client *client) {
 }
 
 lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, const void *address,
-                         lz_buffer **out_buffer) {
+                         lz_pjrt_buffer **out_buffer) {
   LZ_TRY(require_row_major_memory(client));
   LZ_PJRT_ARGS(PJRT_Client_CreateViewOfDeviceBuffer_Args, view);
   view->client = client->handle;
@@ -46,7 +46,7 @@ lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, con
   return NULL;
 }
 
-lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **out_address) {
+lz_status lz_buffer_address(lz_client *client, lz_pjrt_buffer *buffer, const void **out_address) {
   LZ_TRY(require_row_major_memory(client));
   LZ_PJRT_ARGS(PJRT_Buffer_ReadyEvent_Args, ready);
   LZ_PJRT_ARGS(PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args, pointer);
@@ -58,7 +58,8 @@ lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **o
   return NULL;
 }
 
-lz_status lz_buffer_copy_to(lz_client *client, lz_buffer *buffer, int device, lz_buffer **out_copy) {
+lz_status lz_buffer_copy_to(lz_client *client, lz_pjrt_buffer *buffer, int device,
+                            lz_pjrt_buffer **out_copy) {
   LZ_PJRT_ARGS(PJRT_Buffer_CopyToDevice_Args, copy);
   copy->buffer = buffer;
   copy->dst_device = client->devices[device];
@@ -67,7 +68,7 @@ lz_status lz_buffer_copy_to(lz_client *client, lz_buffer *buffer, int device, lz
   return NULL;
 }
 
-lz_status lz_buffer_download(lz_client *client, lz_buffer *buffer, const lz_type *type, void *out_data) {
+lz_status lz_buffer_download(lz_client *client, lz_pjrt_buffer *buffer, const lz_type *type, void *out_data) {
   // With no layout given, the data would come in whatever order the device keeps it.
   int64_t minor_to_major[LZ_MAX_RANK];
   for (int i = 0; i < type->shape.rank; i++) minor_to_major[i] = type->shape.rank - 1 - i;
@@ -86,7 +87,7 @@ lz_status lz_buffer_download(lz_client *client, lz_buffer *buffer, const lz_type
   return lz_event_consume(client, download->event);
 }
 
-const void *lz_buffer_host_data(lz_client *client, lz_buffer *buffer) {
+const void *lz_buffer_host_data(lz_client *client, lz_pjrt_buffer *buffer) {
   if (!lz_client_is_cpu(client)) return NULL;
   LZ_PJRT_ARGS(PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args, pointer);
   pointer->buffer = buffer;
@@ -94,7 +95,14 @@ const void *lz_buffer_host_data(lz_client *client, lz_buffer *buffer) {
   return pointer->device_memory_ptr;
 }
 
-void lz_buffer_release(lz_client *client, lz_buffer *buffer) {
+bool lz_buffer_is_emptied(lz_client *client, lz_pjrt_buffer *buffer) {
+  LZ_PJRT_ARGS(PJRT_Buffer_IsDeleted_Args, query);
+  query->buffer = buffer;
+  lz_status_release(LZ_PJRT_CALL(client, PJRT_Buffer_IsDeleted, query));
+  return query->is_deleted;
+}
+
+void lz_buffer_release(lz_client *client, lz_pjrt_buffer *buffer) {
   if (!buffer) return;
   LZ_PJRT_ARGS(PJRT_Buffer_Destroy_Args, destroy);
   destroy->buffer = buffer;

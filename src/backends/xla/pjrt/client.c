@@ -2,23 +2,6 @@
 
 #include "backends/xla/pjrt/api.h"
 
-// The FFI extension, whose header no wheel ships.
-typedef struct handler_registration {
-  size_t struct_size;
-  const char *name;
-  size_t name_size;
-  void *handler;
-  const char *platform;
-  size_t platform_size;
-  uint32_t traits;
-} handler_registration;
-
-typedef struct ffi_extension {
-  PJRT_Extension_Base base;
-  void (*unused[2])(void);
-  PJRT_Error *(*register_handler)(handler_registration *);
-} ffi_extension;
-
 lz_status lz_client_status(const lz_client *client, PJRT_Error *error) {
   if (!error) return NULL;
   LZ_PJRT_ARGS(PJRT_Error_Message_Args, text);
@@ -81,20 +64,6 @@ const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Ext
   const PJRT_Extension_Base *extension = client->api->extension_start;
   while (extension && extension->type != type) extension = extension->next;
   return extension;
-}
-
-lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler) {
-  const PJRT_Extension_Base *extension = lz_client_extension(client, PJRT_Extension_Type_FFI);
-  if (!extension || extension->struct_size < sizeof(ffi_extension)) {
-    return lz_status_create(LZ_UNAVAILABLE, "this plugin cannot call C kernels; set LAZULI_CPU_KERNELS=0");
-  }
-  LZ_PJRT_ARGS(handler_registration, registration);
-  registration->name = name;
-  registration->name_size = strlen(name);
-  registration->handler = handler;
-  registration->platform = "Host";
-  registration->platform_size = strlen("Host");
-  return lz_client_status(client, ((const ffi_extension *)extension)->register_handler(registration));
 }
 
 lz_status lz_event_consume(lz_client *client, lz_event *event) {

@@ -3,13 +3,14 @@
 #ifndef LZ_BACKENDS_XLA_PJRT_CLIENT_H_
 #define LZ_BACKENDS_XLA_PJRT_CLIENT_H_
 
+#include "base/assignment.h"
 #include "base/sharding.h"
 #include "base/status.h"
 
 typedef struct lz_client lz_client;
-typedef struct PJRT_Buffer lz_buffer;
+typedef struct PJRT_Buffer lz_pjrt_buffer;
 typedef struct PJRT_Event lz_event;
-typedef struct PJRT_LoadedExecutable lz_executable;
+typedef struct PJRT_LoadedExecutable lz_pjrt_executable;
 
 // As lz_runtime_expect describes. An empty platform is any.
 typedef struct lz_expectation {
@@ -33,33 +34,24 @@ int lz_client_process_index(const lz_client *client);
 LZ_MUST_USE lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id);
 LZ_MUST_USE lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use);
 
-// Makes `handler`, an XLA_FFI_Handler, callable from programs as the custom call `name`.
-LZ_MUST_USE lz_status lz_client_register_handler(lz_client *client, const char *name, void *handler);
-
 // Copies row-major `data` before it returns.
 LZ_MUST_USE lz_status lz_buffer_upload(lz_client *client, int device, const lz_type *type, const void *data,
-                                       lz_buffer **out_buffer);
+                                       lz_pjrt_buffer **out_buffer);
 // Stands for row-major memory of the device, which it does not own. No run may overwrite it.
 LZ_MUST_USE lz_status lz_buffer_view(lz_client *client, int device, const lz_type *type, const void *address,
-                                     lz_buffer **out_buffer);
+                                     lz_pjrt_buffer **out_buffer);
 // Waits until it has its contents, and says where they are on its device.
-LZ_MUST_USE lz_status lz_buffer_address(lz_client *client, lz_buffer *buffer, const void **out_address);
-LZ_MUST_USE lz_status lz_buffer_copy_to(lz_client *client, lz_buffer *buffer, int device,
-                                        lz_buffer **out_copy);
+LZ_MUST_USE lz_status lz_buffer_address(lz_client *client, lz_pjrt_buffer *buffer, const void **out_address);
+LZ_MUST_USE lz_status lz_buffer_copy_to(lz_client *client, lz_pjrt_buffer *buffer, int device,
+                                        lz_pjrt_buffer **out_copy);
 // Blocks, and writes row-major data.
-LZ_MUST_USE lz_status lz_buffer_download(lz_client *client, lz_buffer *buffer, const lz_type *type,
+LZ_MUST_USE lz_status lz_buffer_download(lz_client *client, lz_pjrt_buffer *buffer, const lz_type *type,
                                          void *out_data);
 // The row-major contents of a finished buffer if they lie in host memory, else NULL.
-const void *lz_buffer_host_data(lz_client *client, lz_buffer *buffer);
-void lz_buffer_release(lz_client *client, lz_buffer *buffer);
-
-// The devices that run a program together. Zero is for a program that runs on any one device.
-typedef struct lz_device_assignment {
-  int count;
-  bool is_partitioned;   // XLA divides the program among them. Otherwise each runs a replica.
-  bool spans_processes;  // The devices are named by their processes, which have one each.
-  uint8_t devices[LZ_MAX_DEVICES];
-} lz_device_assignment;
+const void *lz_buffer_host_data(lz_client *client, lz_pjrt_buffer *buffer);
+// Whether a launch has taken it as a donation.
+bool lz_buffer_is_emptied(lz_client *client, lz_pjrt_buffer *buffer);
+void lz_buffer_release(lz_client *client, lz_pjrt_buffer *buffer);
 
 // XLA's id for one of a device assignment's devices.
 int lz_client_member_id(const lz_client *client, const lz_device_assignment *assignment, int member);
@@ -76,22 +68,23 @@ typedef struct lz_build_options {
 
 // Blocks while XLA compiles StableHLO text.
 LZ_MUST_USE lz_status lz_executable_compile(lz_client *client, const char *text,
-                                            const lz_build_options *build, lz_executable **out_executable);
+                                            const lz_build_options *build,
+                                            lz_pjrt_executable **out_executable);
 // The interned sharding of each output of a partitioned executable.
-LZ_MUST_USE lz_status lz_executable_shardings(lz_client *client, lz_executable *executable, int output_count,
-                                              const lz_sharding **out_shardings);
+LZ_MUST_USE lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable,
+                                              int output_count, const lz_sharding **out_shardings);
 // Starts a run. PJRT checks only the inputs' sizes, so their types must be right. Donated inputs are
 // emptied, but still the caller's to release.
-LZ_MUST_USE lz_status lz_executable_launch(lz_client *client, lz_executable *executable, int device,
-                                           lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
-                                           lz_event **out_done);
+LZ_MUST_USE lz_status lz_executable_launch(lz_client *client, lz_pjrt_executable *executable, int device,
+                                           lz_pjrt_buffer *const *inputs, int input_count,
+                                           lz_pjrt_buffer **out_outputs, lz_event **out_done);
 // The same on all `count` of its device assignment's devices in this process at once. Inputs and outputs have
 // a row for each, in the device assignment's order, and each has an event.
-LZ_MUST_USE lz_status lz_executable_launch_all(lz_client *client, lz_executable *executable, int count,
-                                               lz_buffer *const *inputs, int input_count,
-                                               lz_buffer **out_outputs, int output_count,
+LZ_MUST_USE lz_status lz_executable_launch_all(lz_client *client, lz_pjrt_executable *executable, int count,
+                                               lz_pjrt_buffer *const *inputs, int input_count,
+                                               lz_pjrt_buffer **out_outputs, int output_count,
                                                lz_event **out_done);
-void lz_executable_release(lz_client *client, lz_executable *executable);
+void lz_executable_release(lz_client *client, lz_pjrt_executable *executable);
 
 // An executable as bytes, which only a client of the same lz_client_identity can load.
 typedef struct lz_serialized {
@@ -101,13 +94,13 @@ typedef struct lz_serialized {
   void (*release)(struct PJRT_SerializedExecutable *);
 } lz_serialized;
 
-LZ_MUST_USE lz_status lz_executable_serialize(lz_client *client, lz_executable *executable,
+LZ_MUST_USE lz_status lz_executable_serialize(lz_client *client, lz_pjrt_executable *executable,
                                               lz_serialized *out_serialized);
 // Accepts one that is zero.
 void lz_serialized_release(lz_serialized *serialized);
 // The bytes are run as machine code, unchecked.
 LZ_MUST_USE lz_status lz_executable_load(lz_client *client, const char *bytes, size_t size,
-                                         lz_executable **out_executable);
+                                         lz_pjrt_executable **out_executable);
 
 // Blocks until the event, releases it, and returns how it ended.
 LZ_MUST_USE lz_status lz_event_consume(lz_client *client, lz_event *event);

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "backends/xla/pjrt/api.h"
-#include "backends/xla/pjrt/block_cache.h"
 #include "backends/xla/pjrt/options.h"
 
 void lz_describe_program(const char *text, PJRT_Program *out_program) {
@@ -13,7 +12,7 @@ void lz_describe_program(const char *text, PJRT_Program *out_program) {
 }
 
 lz_status lz_executable_compile(lz_client *client, const char *text, const lz_build_options *build,
-                                lz_executable **out_executable) {
+                                lz_pjrt_executable **out_executable) {
   lz_message options = lz_compile_options(client, build);
   LZ_PJRT_ARGS(PJRT_Program, program);
   lz_describe_program(text, program);
@@ -28,10 +27,9 @@ lz_status lz_executable_compile(lz_client *client, const char *text, const lz_bu
   return status;
 }
 
-lz_status lz_executable_launch(lz_client *client, lz_executable *executable, int device,
-                               lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
+lz_status lz_executable_launch(lz_client *client, lz_pjrt_executable *executable, int device,
+                               lz_pjrt_buffer *const *inputs, int input_count, lz_pjrt_buffer **out_outputs,
                                lz_event **out_done) {
-  lz_block_cache_age();
   LZ_PJRT_ARGS(PJRT_ExecuteOptions, options);
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_Execute_Args, execute);
   execute->executable = executable;
@@ -47,12 +45,11 @@ lz_status lz_executable_launch(lz_client *client, lz_executable *executable, int
 
 // One call, so that XLA starts all devices together: launched one by one, they can wait for each other
 // forever.
-lz_status lz_executable_launch_all(lz_client *client, lz_executable *executable, int count,
-                                   lz_buffer *const *inputs, int input_count, lz_buffer **out_outputs,
-                                   int output_count, lz_event **out_done) {
-  lz_block_cache_age();
-  lz_buffer *const *input_rows[LZ_MAX_DEVICES];
-  lz_buffer **output_rows[LZ_MAX_DEVICES];
+lz_status lz_executable_launch_all(lz_client *client, lz_pjrt_executable *executable, int count,
+                                   lz_pjrt_buffer *const *inputs, int input_count,
+                                   lz_pjrt_buffer **out_outputs, int output_count, lz_event **out_done) {
+  lz_pjrt_buffer *const *input_rows[LZ_MAX_DEVICES];
+  lz_pjrt_buffer **output_rows[LZ_MAX_DEVICES];
   for (int i = 0; i < count; i++) {
     input_rows[i] = inputs + i * input_count;
     output_rows[i] = out_outputs + i * output_count;
@@ -69,14 +66,14 @@ lz_status lz_executable_launch_all(lz_client *client, lz_executable *executable,
   return LZ_PJRT_CALL(client, PJRT_LoadedExecutable_Execute, execute);
 }
 
-void lz_executable_release(lz_client *client, lz_executable *executable) {
+void lz_executable_release(lz_client *client, lz_pjrt_executable *executable) {
   if (!executable) return;
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_Destroy_Args, destroy);
   destroy->executable = executable;
   lz_status_release(LZ_PJRT_CALL(client, PJRT_LoadedExecutable_Destroy, destroy));
 }
 
-lz_status lz_executable_serialize(lz_client *client, lz_executable *executable,
+lz_status lz_executable_serialize(lz_client *client, lz_pjrt_executable *executable,
                                   lz_serialized *out_serialized) {
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_GetExecutable_Args, get);
   LZ_PJRT_ARGS(PJRT_Executable_Serialize_Args, serialize);
@@ -98,7 +95,7 @@ void lz_serialized_release(lz_serialized *serialized) {
 }
 
 lz_status lz_executable_load(lz_client *client, const char *bytes, size_t size,
-                             lz_executable **out_executable) {
+                             lz_pjrt_executable **out_executable) {
   LZ_PJRT_ARGS(PJRT_Executable_DeserializeAndLoad_Args, load);
   load->client = client->handle;
   load->serialized_executable = bytes;

@@ -90,7 +90,7 @@ static lz_status read_outputs(const PJRT_Program *program, int device_count, int
   return found == count ? NULL : fail_unknown();
 }
 
-lz_status lz_executable_shardings(lz_client *client, lz_executable *executable, int output_count,
+lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable, int output_count,
                                   const lz_sharding **out_shardings) {
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_GetExecutable_Args, get);
   LZ_PJRT_ARGS(PJRT_Executable_OptimizedProgram_Args, optimized);

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "backends/xla/pjrt/api.h"
-#include "backends/xla/pjrt/block_cache.h"
 #include "backends/xla/pjrt/store.h"
 #include "base/host.h"
 #include "base/text.h"
@@ -15,11 +14,11 @@ enum { kOldestMinorVersion = 81 };
 // The rest is for CUDA's own needs, such as loaded kernels.
 static const float kDefaultMemoryFraction = 0.95F;
 
-lz_status lz_client_load_plugin(const char *path, lz_client *client, void **out_library) {
+lz_status lz_client_load_plugin(const char *path, lz_client *client) {
   setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*overwrite=*/0);  // Read as XLA loads. Its errors reach us anyway.
-  *out_library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (!*out_library) return lz_status_create(LZ_UNAVAILABLE, "cannot load the PJRT plugin: %s", dlerror());
-  const PJRT_Api *(*get_api)(void) = (const PJRT_Api *(*)(void))dlsym(*out_library, "GetPjrtApi");
+  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  if (!library) return lz_status_create(LZ_UNAVAILABLE, "cannot load the PJRT plugin: %s", dlerror());
+  const PJRT_Api *(*get_api)(void) = (const PJRT_Api *(*)(void))dlsym(library, "GetPjrtApi");
   client->api = get_api ? get_api() : NULL;
   if (!client->api)
     return lz_status_create(LZ_UNAVAILABLE, "%s is not a PJRT plugin: it has no GetPjrtApi", path);
@@ -149,11 +148,8 @@ static lz_status find_devices(lz_client *client) {
 
 lz_status lz_client_create(const lz_runtime_options *options, const lz_expectation *expected,
                            lz_client **out_client) {
-  bool keeps_memory = true;
-  LZ_TRY(lz_setting_flag("LAZULI_KEEP_MEMORY", true, &keeps_memory));
   lz_client *client = lz_alloc(sizeof(lz_client));  // The plugin keeps the address of its store.
-  void *library = NULL;
-  lz_status status = lz_client_load_plugin(options->plugin_path, client, &library);
+  lz_status status = lz_client_load_plugin(options->plugin_path, client);
   if (!status) status = lz_status_prefix(create(client, options, expected), "the PJRT plugin did not start");
   if (!status) status = find_devices(client);
   if (!status)
@@ -162,7 +158,6 @@ lz_status lz_client_create(const lz_runtime_options *options, const lz_expectati
     free(client);
     return status;
   }
-  if (lz_client_is_cpu(client) && keeps_memory) lz_block_cache_install(library);
   client->cuda_folder = options->cuda_folder ? strdup(options->cuda_folder) : NULL;
   *out_client = client;
   return NULL;

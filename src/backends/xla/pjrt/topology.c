@@ -53,11 +53,11 @@ static lz_status describe_devices(lz_offline_compiler *compiler, lz_topology *ou
   return NULL;
 }
 
-lz_status lz_offline_compiler_create(const char *plugin_path, const char *topology, lz_topology *out_topology,
-                                     lz_offline_compiler **out_compiler) {
+lz_status lz_topology_open(const char *plugin_path, const char *topology, lz_topology *out_topology,
+                           lz_offline_compiler **out_compiler) {
   lz_offline_compiler *compiler = lz_alloc(sizeof(lz_offline_compiler));
-  void *library = NULL;
-  lz_status status = lz_client_load_plugin(plugin_path, &compiler->client, &library);
+
+  lz_status status = lz_client_load_plugin(plugin_path, &compiler->client);
   if (!status) status = find_topology(compiler, topology);
   if (!status) status = describe_devices(compiler, out_topology);
   if (status) free(compiler);

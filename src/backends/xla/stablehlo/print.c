@@ -13,7 +13,7 @@ static const char *show_bool(int64_t value) { return value ? "true" : "false"; }
 static void write_precision(lz_writer *writer, lz_precision precision) {
   static const char *const kNames[] = {
       [LZ_PRECISION_HIGHEST] = "HIGHEST", [LZ_PRECISION_HIGH] = "HIGH", [LZ_PRECISION_MEDIUM] = "DEFAULT"};
-  if (writer->target == LZ_TARGET_TUNED_CPU) return;
+
   LZ_WRITE(writer, ", precision_config = [#stablehlo<precision %s>, #stablehlo<precision %s>]",
            kNames[precision], kNames[precision]);
 }
@@ -75,33 +75,6 @@ static void write_solve_attrs(lz_writer *writer, const lz_node *node) {
            show_bool(attrs->left), show_bool(attrs->lower), show_bool(attrs->unit_diagonal));
 }
 
-static void write_overwrites(lz_writer *writer, const lz_node *node) {
-  const lz_kernel_header *header = lz_node_attrs(node);
-  const char *separator = "";
-  LZ_WRITE(writer, ", output_operand_aliases = [");
-  for (int i = 0; i < LZ_COUNT_OF(header->overwrites); i++) {
-    if (!header->overwrites[i]) continue;
-    lz_shape place = node->result_count > 1 ? LZ_SHAPE(i) : LZ_SCALAR_SHAPE;
-    LZ_WRITE(writer,
-             "%s#stablehlo.output_operand_alias<output_tuple_indices = %s, operand_index = %d, "
-             "operand_tuple_indices = []>",
-             separator, LZ_SHOW(place), header->overwrites[i] - 1);
-    separator = ", ";
-  }
-  LZ_WRITE(writer, "]");
-}
-
-static void write_kernel_attrs(lz_writer *writer, const lz_node *node, const lz_hlo_op *op) {
-  int name_words = sizeof(lz_kernel_header) / sizeof(int64_t);
-  LZ_WRITE(writer, "call_target_name = \"%s\", api_version = 4 : i32", (const char *)node->attrs);
-  lz_write_array(writer, ", backend_config = {params", node->attrs + name_words,
-                 node->attr_count - name_words);
-  LZ_WRITE(writer, "}");
-  write_overwrites(writer, node);
-  lz_write_row_major_layouts(writer, "operand_layouts", op->operands, op->operand_count);
-  lz_write_row_major_layouts(writer, "result_layouts", op->results, op->result_count);
-}
-
 static void write_shard_attrs(lz_writer *writer, const lz_node *node) {
   LZ_WRITE(writer, "call_target_name = \"Sharding\", ");
   lz_shape open = lz_axes_list((lz_axes)node->attrs[0]);
@@ -109,7 +82,7 @@ static void write_shard_attrs(lz_writer *writer, const lz_node *node) {
   lz_write_sharding(writer, node->sharding);
 }
 
-static void write_attrs(lz_writer *writer, const lz_node *node, const lz_hlo_op *op) {
+static void write_attrs(lz_writer *writer, const lz_node *node) {
   switch (node->prim) {
     case LZ_TRANSPOSE: lz_write_array(writer, "permutation", node->attrs, node->attr_count); break;
     case LZ_REVERSE: {
@@ -125,7 +98,7 @@ static void write_attrs(lz_writer *writer, const lz_node *node, const lz_hlo_op 
     case LZ_CHOLESKY: LZ_WRITE(writer, "lower = true"); break;
     case LZ_TRIANGULAR_SOLVE: write_solve_attrs(writer, node); break;
     case LZ_SHARD: write_shard_attrs(writer, node); break;
-    case LZ_KERNEL: write_kernel_attrs(writer, node, op); break;
+
     default: break;
   }
 }
@@ -141,7 +114,7 @@ static void write_plain_op(lz_writer *writer, const lz_node *node, const ssa_lis
   lz_write_begin(writer, &op);
   if (!lz_node_has(node, LZ_PRIM_ELEMENTWISE)) {
     LZ_WRITE(writer, " {");
-    write_attrs(writer, node, &op);
+    write_attrs(writer, node);
     LZ_WRITE(writer, "}");
   }
   lz_write_end(writer, &op);
@@ -235,13 +208,6 @@ static bool *find_varying(const lz_graph *graph) {
 
 lz_status lz_program_print(const lz_program *program, lz_target target, char **out_text) {
   const lz_graph *graph = &program->graph;
-  for (int i = 0; i < graph->nodes.count; i++) {
-    const lz_node *node = graph->nodes.items[i];
-    if (node->prim == LZ_KERNEL && target != LZ_TARGET_TUNED_CPU) {
-      return lz_status_create(LZ_INTERNAL, "a portable program calls the CPU kernel %s",
-                              (const char *)node->attrs);
-    }
-  }
   lz_writer writer = {
       .target = target, .numerics = program->numerics, .next_id = graph->value_count, .indent = 2};
   writer.varies = find_varying(graph);

@@ -1,0 +1,235 @@
+#include "backends/cpu/buffer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "backends/cpu/kernels/cpu.h"
+#include "backends/cpu/limits.h"
+#include "base/host.h"
+
+enum {
+  SMALLEST_BLOCK = 128 << 10,
+  HUGE_PAGE = 2 << 20,
+  MOST_KEPT_BLOCKS = 1024,
+  MOST_KEPT_BYTES = 256 << 20
+};
+enum { KEPT_SECONDS = 2, UNCHECKED_BYTES = 64 << 20 };
+
+static struct {
+  pthread_mutex_t mutex;
+  lz_buffer *blocks[MOST_KEPT_BLOCKS];  // The oldest first.
+  int count;
+  size_t bytes;            // Without the arenas.
+  size_t unchecked_bytes;  // Mapped since the headroom was last asked for.
+  bool has_reaper;
+} kept = {PTHREAD_MUTEX_INITIALIZER};
+
+// ---- Blocks ----
+
+// Eight sizes to each doubling, so that a shape that changes a little finds its old block.
+static size_t size_class(size_t bytes) {
+  const size_t step = (size_t)1 << (60 - __builtin_clzll(bytes));
+  return (bytes + step - 1) / step * step;
+}
+
+static lz_buffer *map_block(size_t bytes, bool is_arena) {
+  const size_t capacity = size_class(bytes), slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+  char *mapping = mmap(NULL, capacity + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return NULL;
+  lz_buffer *block = lz_alloc(sizeof(lz_buffer));
+  *block = (lz_buffer){.data = mapping + (slack ? -(uintptr_t)mapping % HUGE_PAGE : 0),
+                       .mapping = mapping,
+                       .mapped_bytes = capacity + slack,
+                       .capacity = capacity,
+                       .is_arena = is_arena};
+  // Huge pages fault and miss the TLB far less. Only whole ones are asked for, so none is wasted.
+  if (slack) (void)madvise(block->data, (is_arena ? capacity : bytes) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  return block;
+}
+
+static void unmap_block(lz_buffer *block) {
+  munmap(block->mapping, block->mapped_bytes);
+  free(block);
+}
+
+// ---- Those that are kept. All under the mutex. ----
+
+static lz_buffer *take(int index) {
+  lz_buffer *block = kept.blocks[index];
+  memmove((void *)&kept.blocks[index], (void *)&kept.blocks[index + 1],
+          (size_t)(--kept.count - index) * sizeof(lz_buffer *));
+  if (!block->is_arena) kept.bytes -= block->capacity;
+  return block;
+}
+
+// The smallest, and of those the latest, whose memory is the likeliest to be in a cache.
+static lz_buffer *take_fitting(size_t bytes, bool is_arena) {
+  int best = -1;
+  for (int i = kept.count - 1; i >= 0; i--) {
+    const lz_buffer *block = kept.blocks[i];
+    if (block->is_arena != is_arena || block->capacity < bytes ||
+        (!is_arena && block->capacity > bytes + bytes / 2))
+      continue;
+    if (best < 0 || block->capacity < kept.blocks[best]->capacity) best = i;
+    if (block->capacity == size_class(bytes)) break;
+  }
+  return best < 0 ? NULL : take(best);
+}
+
+// A new block displaces as much of its own kind.
+static void displace(size_t bytes, bool is_arena) {
+  size_t freed = 0;
+  for (int i = 0; i < kept.count && freed < bytes;) {
+    if (kept.blocks[i]->is_arena == is_arena) {
+      freed += kept.blocks[i]->capacity;
+      unmap_block(take(i));
+    } else {
+      i++;
+    }
+  }
+}
+
+static void drop_older_than(int64_t time_ns) {
+  for (int i = kept.count - 1; i >= 0; i--) {
+    if (kept.blocks[i]->needed_ns < time_ns) unmap_block(take(i));
+  }
+}
+
+// Lives only while there is something to free.
+static void *reap(void *unused) {
+  for (bool goes_on = true; goes_on;) {
+    sleep(1);
+    pthread_mutex_lock(&kept.mutex);
+    drop_older_than(lz_now_ns() - KEPT_SECONDS * INT64_C(1000000000));
+    goes_on = kept.has_reaper = kept.count > 0;
+    pthread_mutex_unlock(&kept.mutex);
+  }
+  lz_scratch_trim();
+  return unused;
+}
+
+static void keep(lz_buffer *block) {
+  if (kept.count == MOST_KEPT_BLOCKS) unmap_block(take(0));
+  kept.blocks[kept.count++] = block;
+  if (!block->is_arena) kept.bytes += block->capacity;
+  if (kept.bytes > MOST_KEPT_BYTES) displace(kept.bytes - MOST_KEPT_BYTES, /*is_arena=*/false);
+  if (kept.has_reaper) return;
+  lz_status refusal = lz_thread_start("lazuli-reaper", LZ_SHALLOW_STACK, reap, NULL);
+  kept.has_reaper = !refusal;
+  lz_status_release(refusal);
+}
+
+// The system would promise more than it has, and end the process when that is touched.
+static bool has_room(size_t bytes) {
+  kept.unchecked_bytes += bytes;
+  if (kept.unchecked_bytes < UNCHECKED_BYTES) return true;
+  if ((int64_t)bytes > lz_memory_headroom()) return false;
+  kept.unchecked_bytes = 0;
+  return true;
+}
+
+// ---- Buffers ----
+
+void lz_cpu_memory_trim(void) {
+  pthread_mutex_lock(&kept.mutex);
+  drop_older_than(INT64_MAX);
+  pthread_mutex_unlock(&kept.mutex);
+  lz_scratch_trim();
+}
+
+static lz_buffer *try_create(size_t bytes, bool is_arena) {
+  if (bytes < SMALLEST_BLOCK) {
+    lz_buffer *buffer = malloc(sizeof(lz_buffer) + LZ_CACHE_LINE + bytes);
+    if (buffer) *buffer = (lz_buffer){(char *)(buffer + 1) + -(uintptr_t)(buffer + 1) % LZ_CACHE_LINE};
+    return buffer;
+  }
+  pthread_mutex_lock(&kept.mutex);
+  lz_buffer *block = take_fitting(bytes, is_arena);
+  if (!block) displace(bytes, is_arena);
+  if (!block && has_room(bytes)) block = map_block(bytes, is_arena);
+  pthread_mutex_unlock(&kept.mutex);
+  // Small runs do not keep a large arena alive.
+  if (block && bytes >= block->capacity / 4) block->needed_ns = 0;
+  return block;
+}
+
+static lz_buffer *create(int64_t bytes, bool is_arena) {
+  lz_buffer *buffer = try_create((size_t)bytes, is_arena);
+  if (buffer) return buffer;
+  lz_cpu_memory_trim();
+  return try_create((size_t)bytes, is_arena);
+}
+
+lz_buffer *lz_cpu_buffer_create(int64_t bytes) { return create(bytes, /*is_arena=*/false); }
+
+lz_buffer *lz_cpu_arena_create(int64_t bytes) { return create(bytes, /*is_arena=*/true); }
+
+void lz_cpu_buffer_release(lz_buffer *buffer) {
+  if (!buffer || !buffer->mapping) {
+    free(buffer);
+    return;
+  }
+  const int64_t now_ns = lz_now_ns();
+  if (!buffer->needed_ns) buffer->needed_ns = now_ns;
+  if (now_ns - buffer->needed_ns > KEPT_SECONDS * INT64_C(1000000000)) {
+    unmap_block(buffer);
+    return;
+  }
+  pthread_mutex_lock(&kept.mutex);
+  keep(buffer);
+  pthread_mutex_unlock(&kept.mutex);
+}
+
+lz_status lz_cpu_out_of_memory(int64_t bytes) {
+  return lz_status_create(LZ_OUT_OF_MEMORY, "Out of memory allocating %" PRId64 " bytes", bytes);
+}
+
+// ---- The backend's view of them ----
+
+static lz_status upload(lz_backend *self, int device, const lz_type *type, const void *data,
+                        lz_buffer **out_buffer) {
+  (void)self, (void)device;
+  const int64_t bytes = lz_type_bytes(type);
+  *out_buffer = lz_cpu_buffer_create(bytes);
+  if (!*out_buffer) return lz_cpu_out_of_memory(bytes);
+  if (bytes) memcpy((*out_buffer)->data, data, (size_t)bytes);
+  return NULL;
+}
+
+static lz_status view(lz_backend *self, int device, const lz_type *type, const void *address,
+                      lz_buffer **out_buffer) {
+  (void)self, (void)device, (void)type;
+  *out_buffer = lz_alloc(sizeof(lz_buffer));
+  (*out_buffer)->data = (char *)address;
+  return NULL;
+}
+
+static const void *host_data(lz_backend *self, lz_buffer *buffer) {
+  (void)self;
+  return buffer->data;
+}
+
+static lz_status address(lz_backend *self, lz_buffer *buffer, const void **out_address) {
+  *out_address = host_data(self, buffer);
+  return NULL;
+}
+
+static lz_status download(lz_backend *self, lz_buffer *buffer, const lz_type *type, void *out_data) {
+  memcpy(out_data, host_data(self, buffer), (size_t)lz_type_bytes(type));
+  return NULL;
+}
+
+static void release(lz_backend *self, lz_buffer *buffer) {
+  (void)self;
+  lz_cpu_buffer_release(buffer);
+}
+
+const lz_buffer_functions lz_cpu_buffers = {.upload = upload,
+                                            .view = view,
+                                            .address = address,
+                                            .host_data = host_data,
+                                            .download = download,
+                                            .release = release};

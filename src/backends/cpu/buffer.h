@@ -1,0 +1,33 @@
+// The executor's memory. Thread-safe.
+//
+// The C library gives large blocks back to the system, and then each page would fault again in every step. So
+// they are kept for the next request, but never so many that the process is larger than it has had to be, and
+// not for long.
+#ifndef LZ_BACKENDS_CPU_BUFFER_H_
+#define LZ_BACKENDS_CPU_BUFFER_H_
+
+#include "ir/backend.h"
+
+struct lz_buffer {
+  char *data;  // On a cache line boundary, unless it is a view of someone else's.
+  // For a block from the system:
+  void *mapping;
+  size_t mapped_bytes, capacity;
+  bool is_arena;
+  int64_t needed_ns;  // When it was last put to good use.
+};
+
+// Uninitialized, or NULL.
+lz_buffer *lz_cpu_buffer_create(int64_t bytes);
+// The same for a run's temporaries, which any larger block serves too.
+lz_buffer *lz_cpu_arena_create(int64_t bytes);
+// Accepts NULL.
+void lz_cpu_buffer_release(lz_buffer *buffer);
+// Frees all that is kept, the kernels' scratch too.
+void lz_cpu_memory_trim(void);
+
+LZ_MUST_USE lz_status lz_cpu_out_of_memory(int64_t bytes);
+
+extern const lz_buffer_functions lz_cpu_buffers;
+
+#endif  // LZ_BACKENDS_CPU_BUFFER_H_

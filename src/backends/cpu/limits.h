@@ -1,0 +1,14 @@
+// How much of the machine this process may use.
+#ifndef LZ_BACKENDS_CPU_LIMITS_H_
+#define LZ_BACKENDS_CPU_LIMITS_H_
+
+#include <stdint.h>
+
+// The least of what the affinity mask, the cgroups' quotas and PJRT_NPROC allow. Ranks share a host by the
+// last.
+int lz_usable_cores(void);
+// How much more memory the process can have at the very most: the machine's, or its cgroups', less what it
+// holds.
+int64_t lz_memory_headroom(void);
+
+#endif  // LZ_BACKENDS_CPU_LIMITS_H_

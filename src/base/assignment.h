@@ -1,0 +1,20 @@
+// The devices that run a program together.
+#ifndef LZ_BASE_ASSIGNMENT_H_
+#define LZ_BASE_ASSIGNMENT_H_
+
+#include "lazuli.h"
+
+// Zero is for a program that runs on any one device.
+typedef struct lz_device_assignment {
+  int count;
+  bool is_partitioned;   // The backend divides the program among them. Otherwise each runs a replica.
+  bool spans_processes;  // The devices are named by their processes, which have one each.
+  uint8_t devices[LZ_MAX_DEVICES];
+} lz_device_assignment;
+
+// How many of them are this process's.
+static inline int lz_assignment_local_count(const lz_device_assignment *assignment) {
+  return assignment->spans_processes || assignment->count == 0 ? 1 : assignment->count;
+}
+
+#endif  // LZ_BASE_ASSIGNMENT_H_

@@ -1,0 +1,24 @@
+// How the runtime reports its programs to whoever explains them. Thread-safe.
+#ifndef LZ_RUNTIME_OBSERVER_H_
+#define LZ_RUNTIME_OBSERVER_H_
+
+#include "runtime/history.h"
+#include "runtime/plan.h"
+
+typedef struct lz_explanation lz_explanation;
+
+typedef enum lz_cut_cause { LZ_CUT_MARKER, LZ_CUT_READ, LZ_CUT_CAP, LZ_CUT_COLLECTIVE } lz_cut_cause;
+
+typedef struct lz_observer {
+  // A step has missed the cache. `program` is the plan's, and outlasts the explanation. Locks are held.
+  lz_explanation *(*explain)(const lz_plan *plan, const lz_program *program, lz_history *history,
+                             bool compile_is_slow);
+  void (*prepared)(lz_explanation *explanation, bool was_on_disk);
+  void (*ran)(lz_explanation *explanation, int device, int64_t start_ns);
+  // Accepts NULL.
+  void (*release)(lz_explanation *explanation);
+  // This thread has ended a step, and holds no lock.
+  void (*cut)(lz_cut_cause cause);
+} lz_observer;
+
+#endif  // LZ_RUNTIME_OBSERVER_H_

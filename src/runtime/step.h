@@ -1,0 +1,15 @@
+// From a recording's pending values to the job that computes them. Call under the device's lock.
+#ifndef LZ_RUNTIME_STEP_H_
+#define LZ_RUNTIME_STEP_H_
+
+#include "runtime/job.h"
+#include "tensor/storage.h"
+
+// Plans the checks, and the values of one storage or, if `only` is NULL, of all. Returns the error flags, or
+// NULL if there are no checks.
+lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, lz_numerics numerics);
+// Takes over `compiled`, which is the plan's, and gives each of those storages the job's promised arrays.
+lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage *only, lz_value flags,
+                       lz_compiled *compiled);
+
+#endif  // LZ_RUNTIME_STEP_H_
