@@ -1,0 +1,1 @@
+"""Seeded whole programs, beside PyTorch's CPU. `python tests/random_programs --help` says how."""
