@@ -34,7 +34,7 @@ DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
   $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
 
 .PHONY: build build-for-device wheel test-device demo bench format lint lint-c lint-python opinfo test test-c \
-  test-threads test-python test-examples test-jobs test-fastai test-torch test-install
+  test-threads test-python test-xla test-examples test-jobs test-fastai test-torch test-install random-programs
 
 .DELETE_ON_ERROR:
 
@@ -128,6 +128,10 @@ test-threads: $(VENV)/ready
 test-python: build
 	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS)
 
+# The quick tests, the examples and the workloads again, on the path that accelerators take.
+test-xla: build
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --backend xla -m "not install and not jobs and not slow"
+
 test-device: build-for-device
 	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 -m "not jobs" \
 	  $(DEVICE_TESTS) $(TEST_ARGS)
@@ -164,6 +168,10 @@ test-torch-%: .venv-torch-%/ready wheel
 # Every OpInfo entry in every dtype. For every sample too: make opinfo OPINFO="--samples 0"
 opinfo: build
 	$(BIN)/python tests/opinfo --dtypes all --jobs $(JOBS) --table docs/operators.md $(OPINFO)
+
+# For others: make random-programs RANDOM_PROGRAMS="--seed 20000"
+random-programs: build
+	$(TEST_ENV) $(BIN)/python tests/random_programs --programs 20000 --jobs $(JOBS) $(RANDOM_PROGRAMS)
 
 # Builds the distributions and installs them with pip, so it needs the package index.
 test-install: build

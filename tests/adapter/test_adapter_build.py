@@ -10,6 +10,8 @@ import torch
 
 from lazuli import _build, _native, _plugins
 
+pytestmark = pytest.mark.backends("executor")
+
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):

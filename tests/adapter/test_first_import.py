@@ -10,6 +10,8 @@ from support.programs import environment_with, run_python, with_own_disk
 
 from lazuli import _build, _native, _torch_releases
 
+pytestmark = pytest.mark.backends("executor")
+
 COMPUTE = "import torch, torch_xla; print((torch.arange(3.0).to('xla') * 2).tolist())"
 NO_CHOSEN_FOLDERS = dict.fromkeys(["LAZULI_CACHE_DIR", "XDG_CACHE_HOME", "XLA_PERSISTENT_CACHE_PATH"])
 

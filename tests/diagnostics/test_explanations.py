@@ -16,6 +16,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from lazuli import _lines, metrics
 
+pytestmark = pytest.mark.backends("xla")
+
 
 @pytest.fixture(autouse=True)
 def _cleared(monkeypatch):

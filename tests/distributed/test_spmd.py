@@ -24,7 +24,10 @@ from lazuli import device_collectives, runtime
 from torch_xla.distributed.fsdp.wrap import always_wrap_policy
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-pytestmark = pytest.mark.xdist_group(__name__)  # Its tests share a child process.
+pytestmark = [
+    pytest.mark.xdist_group(__name__),
+    pytest.mark.backends("xla"),
+]  # Its tests share a child process.
 
 
 def mesh_of(*shape, reverse=False):

@@ -11,6 +11,8 @@ import pytest
 from biggan import data
 from PIL import ExifTags, Image
 
+pytestmark = pytest.mark.backends("executor")
+
 # No two values are alike, so that any turn, flip or swap of colours shows.
 COLOUR = (np.arange(4 * 6 * 3).reshape(4, 6, 3) * 3).astype(np.uint8)
 GREY = np.linspace(0, 255, 4 * 6).reshape(4, 6).astype(np.uint8)

@@ -23,6 +23,8 @@ from torch import nn
 
 import torch_xla.runtime as xr
 
+pytestmark = pytest.mark.backends("executor")
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(monkeypatch, tmp_path):

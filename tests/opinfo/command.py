@@ -4,6 +4,7 @@
     python tests/opinfo sort --dtypes all --samples 0   # Every dtype and every sample.
     python tests/opinfo cumsum --forms out,special -v   # Some forms, with each failure in full.
     python tests/opinfo --part 40 --seed 3              # A seeded choice of entries and dtypes.
+    python tests/opinfo 'fft.*' --backend xla           # As an accelerator computes them.
 
 Each line gives an entry, a dtype and one of:
 
@@ -29,6 +30,7 @@ import warnings
 
 import torch
 
+import lazuli.runtime
 from opinfo import cases, known_failures, table, workers
 from opinfo.check import Verdict, check_entry
 
@@ -51,6 +53,7 @@ def _parser():
     add("names", nargs="*", default=["*"], help="entries or patterns; a name includes its variants")
     add("--dtypes", type=_choices(cases.DTYPES), default=["float32"], help="comma-separated, or all")
     add("--forms", type=_choices(cases.FORMS), default=list(cases.FORMS), help=", ".join(cases.FORMS))
+    add("--backend", choices=("executor", "reference", "xla"), default="executor", help="of the CPU device")
     add("--samples", type=int, help="at most so many an entry, 0 for all (16 in float32, else 4)")
     add("--part", type=int, help="run only so many of the pairs of entry and dtype")
     add("--seed", type=int, default=0, help="chooses the part")
@@ -124,6 +127,7 @@ def main():
 
     def check(pair):
         name, dtype = pair
+        lazuli.runtime.set_cpu_backend(options.backend)
         return check_entry(entries[name], dtype, options.forms, limit(dtype))
 
     remaining = [pair for pair in pairs if pair not in verdicts]

@@ -10,7 +10,7 @@ from support.harness import assert_matches_cpu, no_fallback, rand, randint, rand
 
 from torch_xla.stablehlo import exported_program_to_stablehlo
 
-pytestmark = pytest.mark.usefixtures("with_and_without_kernels")
+pytestmark = pytest.mark.backends("executor", "reference", "xla")
 
 FLOATS = [torch.float32, torch.float64]
 

@@ -19,22 +19,33 @@ FOLDER = TESTS / "opinfo"
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("kernels", "part"), [("1", "200"), ("0", "80")])
-def test_seeded_part_fails_only_as_listed(kernels, part):
-    """Without the kernels, programs are those that an accelerator gets."""
-    command = [sys.executable, FOLDER, "--dtypes", "all", "--part", part, "--samples", "4"]
+@pytest.mark.backends("executor", "reference", "xla")
+def test_seeded_part_fails_only_as_listed(backend):
+    """XLA's part is the smallest, since each call compiles."""
+    part = {"executor": "1000", "reference": "300", "xla": "120"}[backend]
+    command = [
+        sys.executable,
+        FOLDER,
+        "--backend",
+        backend,
+        "--dtypes",
+        "all",
+        "--part",
+        part,
+        "--samples",
+        "4",
+    ]
     if _plugins.platform() != "CPU":  # Compiles are slower there, and the machine larger.
-        command += ["--seed", kernels, "--jobs", "4"]
-    run = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"LAZULI_CPU_KERNELS": kernels}
-    )
+        command += ["--jobs", "4"]
+    run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert f"{part} run:" in run.stdout
 
 
 @pytest.mark.jobs
+@pytest.mark.backends("xla")
 def test_every_entry_on_slices_that_change_size():
-    command = [sys.executable, FOLDER, "--forms", "resizing", "--samples", "8"]
+    command = [sys.executable, FOLDER, "--backend", "xla", "--forms", "resizing", "--samples", "8"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 

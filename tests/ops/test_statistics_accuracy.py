@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.harness import leaves_of, no_fallback, rand, randn
 
-pytestmark = pytest.mark.usefixtures("with_and_without_kernels")
+pytestmark = pytest.mark.backends("executor", "reference", "xla")
 
 SHAPE = (6, 8, 250)
 # Of a sum in float32, and of one result in bfloat16.

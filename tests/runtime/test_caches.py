@@ -15,6 +15,8 @@ import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
 from lazuli import _disk_cache, _plugins
 
+pytestmark = pytest.mark.backends("xla")
+
 TRAIN = """
 import json, torch, torch_xla, torch_xla.debug.metrics as met
 torch.manual_seed(0)

@@ -85,6 +85,7 @@ def test_pending_nodes_are_bounded_by_ending_the_step():
 
 
 @pytest.mark.jobs
+@pytest.mark.backends("executor", "xla")
 def test_twenty_thousand_steps_leave_memory_descriptors_and_threads_flat():
     command = [sys.executable, Path(__file__).with_name("long_run.py")]
     # Freed blocks in a thread's cache count as in use, and their number wanders.

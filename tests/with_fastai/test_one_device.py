@@ -36,6 +36,7 @@ TORCH_ADAM = fa.partial(fa.OptimWrapper, opt=torch.optim.AdamW, eps=1e-3)
 LOOKAHEAD = lambda parameters, lr: fa.Lookahead(ADAM(parameters, lr), k=3)  # noqa: E731
 
 
+@pytest.mark.backends("executor", "xla")
 def test_one_cycle_matches_the_cpu_and_stops_compiling():
     counts = []
     note = fa.Callback(after_epoch=lambda _: counts.append(compiles()))
@@ -117,6 +118,7 @@ torch.save(learn.predict(sys.argv[1])[::2], "prediction.pt")
 """
 
 
+@pytest.mark.backends("executor", "xla")
 def test_augmented_training_learns_and_its_export_opens_without_lazuli(folder, tmp_path):
     fa.set_seed(0)
     transforms = [*fa.aug_transforms(size=24, min_scale=0.5), fa.Normalize()]
@@ -160,6 +162,7 @@ def test_augmentations_give_the_pixels_of_the_cpu():
     assert not met.executed_fallback_ops()
 
 
+@pytest.mark.backends("executor", "xla")
 def test_random_crops_match_the_cpu_with_one_program_for_all_sizes():
     batch = fa.TensorImage(torch.rand(2, 3, 20, 24)), fa.TensorMask(torch.randint(5, (2, 20, 24)))
     crop, counts, sizes = fa.RandomResizedCropGPU((12, 14), min_scale=0.2), [], set()

@@ -12,6 +12,8 @@ from torch import nn
 import lazuli.runtime
 import torch_xla
 
+pytestmark = pytest.mark.backends("executor")
+
 # Each rounds once, so any device gives the same bits.
 STATEMENTS = [
     *("{t} = {a} + {b}", "{t} = {a} - {b}", "{t} = {a} * {b}", "{t} = {a} / ({b}.abs() + 1)", "{t} = -{a}"),

@@ -13,6 +13,8 @@ from torch import nn
 import lazuli.metrics
 import torch_xla
 
+pytestmark = pytest.mark.backends("executor")
+
 
 class Residual(nn.Module):
     def __init__(self, channels):

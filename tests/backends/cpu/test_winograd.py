@@ -7,7 +7,10 @@ from support.harness import rand, randint, randn
 
 from lazuli import _plugins
 
-pytestmark = pytest.mark.skipif(_plugins.platform() != "CPU", reason="the kernels are the CPU's")
+pytestmark = [
+    pytest.mark.skipif(_plugins.platform() != "CPU", reason="the kernels are the CPU's"),
+    pytest.mark.backends("executor"),
+]
 
 IMAGES, FILTERS = (3, 32, 22, 25), (32, 32, 3, 3)
 

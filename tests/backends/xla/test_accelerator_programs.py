@@ -17,6 +17,8 @@ import torch_xla
 import torch_xla.runtime as xr
 from lazuli import device_collectives
 
+pytestmark = pytest.mark.backends("xla")
+
 THIS = sys.modules[__name__]
 FORMS = {"TPU": lambda folder: mock_tpu.host_variables(folder, 1), "CUDA": mock_tpu.gpu_variables}
 

@@ -15,6 +15,8 @@ from lazuli import _cuda, _plugins
 from lazuli.ranks import gpus
 from torch_xla.utils import dlpack
 
+pytestmark = pytest.mark.backends("xla")
+
 # ---- Programs ----
 
 

@@ -12,6 +12,8 @@ from support.programs import run_python, with_own_disk
 import torch_xla.core.xla_model as xm
 from lazuli import _files
 
+pytestmark = pytest.mark.backends("xla")
+
 PRELUDE = """
 import errno, os, signal, sys
 import pytest, torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.debug.metrics as met

@@ -1,16 +1,15 @@
-"""The StableHLO of a few programs, so that a refactor shows whether it changes generated code.
+"""The StableHLO of a few programs, so that a refactor shows whether it changes generated code."""
 
-After a change that is meant, run with LAZULI_UPDATE_GOLDEN=1 and read the diff.
-"""
-
-import os
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support.golden import assert_matches_golden
 
 import lazuli.runtime
+
+pytestmark = pytest.mark.backends("xla")
 
 
 def linear(new):
@@ -30,7 +29,4 @@ def convolution(new):
 @pytest.mark.parametrize("program", [linear, slices, convolution])
 def test_portable_text(program):
     text = lazuli.runtime.stablehlo([program(lambda *shape: torch.zeros(shape).to("xla"))])
-    path = Path(__file__).with_name("golden") / f"{program.__name__}.mlir"
-    if os.environ.get("LAZULI_UPDATE_GOLDEN"):
-        path.write_text(text)
-    assert text == path.read_text()
+    assert_matches_golden(text, Path(__file__).with_name("golden") / f"{program.__name__}.mlir")

@@ -14,10 +14,13 @@ import lazuli.runtime
 from lazuli import _command_line, _plugins
 from lazuli.tpu import compiler, compiler_process
 
-pytestmark = pytest.mark.skipif(
-    subprocess.run(["unshare", "--user", "--net", "true"], capture_output=True).returncode != 0,
-    reason="the compiler needs a network namespace",
-)
+pytestmark = [
+    pytest.mark.backends("xla"),
+    pytest.mark.skipif(
+        subprocess.run(["unshare", "--user", "--net", "true"], capture_output=True).returncode != 0,
+        reason="the compiler needs a network namespace",
+    ),
+]
 
 TRAINING = """
 import itertools, os, sys

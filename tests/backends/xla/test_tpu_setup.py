@@ -19,6 +19,8 @@ from lazuli.tpu import chips, variables
 from torch_xla._internal import tpu
 from torch_xla.distributed import xla_multiprocessing as xmp
 
+pytestmark = pytest.mark.backends("xla")
+
 TWO_HOSTS = {
     "TPU_WORKER_HOSTNAMES": "first,second",
     "TPU_WORKER_ID": "1",
