@@ -41,7 +41,15 @@ static void clear_some(float *images, int64_t count, int64_t channels, int64_t b
   for (int64_t i = first; i < count; i += step) images[i] = 0;
 }
 
-static problem solve(lz_convolution conv, bool poisoned) {
+typedef enum { ORDINARY, POISONED, SUBNORMAL_IMAGES, SUBNORMAL_FILTERS } data;
+
+// The other factor is so large that the products are normal.
+static void trade_exponents(float *small, int64_t small_count, float *large, int64_t large_count) {
+  make_subnormal(small, small_count);
+  for (int64_t i = 0; i < large_count; i++) large[i] *= 0x1p60F;
+}
+
+static problem solve(lz_convolution conv, data kind) {
   const lz_sweep *w = &conv.sweep;
   problem p = {conv, w->batch * lz_sweep_in_pixels(w) * conv.in_channels,
                w->batch * lz_sweep_out_pixels(w) * conv.out_channels,
@@ -49,7 +57,13 @@ static problem solve(lz_convolution conv, bool poisoned) {
   p.x = random_floats(p.x_count);
   p.dy = random_floats(p.y_count);
   p.filters = random_floats(p.filter_count);
-  if (poisoned) {
+  if (kind == SUBNORMAL_IMAGES) {
+    trade_exponents(p.x, p.x_count, p.filters, p.filter_count);
+    for (int64_t i = 0; i < p.y_count; i++) p.dy[i] *= 0x1p40F;
+  } else if (kind == SUBNORMAL_FILTERS) {
+    trade_exponents(p.filters, p.filter_count, p.x, p.x_count);
+    for (int64_t i = 0; i < p.y_count; i++) p.dy[i] *= 0x1p40F;
+  } else if (kind == POISONED) {
     spoil(p.x, p.x_count);
     spoil(p.dy, p.y_count);
   } else if (one_in(2)) {
@@ -82,8 +96,8 @@ static void spread_magnitudes(exact *results, int64_t count, bool keeps_zeros) {
   }
 }
 
-static void check_conv(const lz_cpu *cpu, lz_convolution conv) {
-  const problem p = solve(conv, one_in(4));
+static void check_conv_on(const lz_cpu *cpu, lz_convolution conv, data kind) {
+  const problem p = solve(conv, kind);
   const bool winograd = conv.method == LZ_CONV_WINOGRAD;
   const double roundings = winograd ? 40 : 8;
   if (winograd) {
@@ -109,6 +123,10 @@ static void check_conv(const lz_cpu *cpu, lz_convolution conv) {
   check_near("dfilters", dfilters, p.dfilters, p.filter_count, roundings);
   CHECK(lz_convolution_filter_gradient(cpu, &conv, p.x, p.dy, again));
   CHECK(memcmp(dfilters, again, lz_float_bytes(p.filter_count)) == 0);
+}
+
+static void check_conv(const lz_cpu *cpu, lz_convolution conv) {
+  check_conv_on(cpu, conv, one_in(4) ? POISONED : ORDINARY);
 }
 
 static lz_sweep random_sweep(int64_t max_size) {
@@ -169,7 +187,15 @@ static void test_winograd_blocks(const lz_cpu *cpu) {
   check_winograd(cpu, 1, 3, random_int(65, 140), random_int(129, 140));
 }
 
+static void test_subnormals(const lz_cpu *cpu) {
+  lz_convolution conv = {{2, three_taps(4, 8), three_taps(4, 8)}, 8, 8, 1, LZ_CONV_WINOGRAD};
+  if (one_in(2)) conv.method = one_in(2) ? LZ_CONV_DIRECT : LZ_CONV_SCATTER;
+  check_conv_on(cpu, conv, SUBNORMAL_IMAGES);
+  check_conv_on(cpu, conv, SUBNORMAL_FILTERS);
+}
+
 int main(void) {
+  for_each_cpu("subnormals", 8, test_subnormals);
   for_each_cpu("any geometry", 120, test_any_geometry);
   for_each_cpu("many channels", 4, test_many_channels);
   for_each_cpu("scatter in chunks", 4, test_scatter_in_chunks);

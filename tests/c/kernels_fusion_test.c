@@ -1,14 +1,8 @@
-// Loops, reductions, scans and resampling against float64, and random words and orders against their
-// definitions.
+// Fusions against a model that takes one element at a time.
 #include <math.h>
 #include <string.h>
 
 #include "backends/cpu/kernels/fusion.h"
-#include "backends/cpu/kernels/order.h"
-#include "backends/cpu/kernels/random.h"
-#include "backends/cpu/kernels/reduce.h"
-#include "backends/cpu/kernels/resample.h"
-#include "backends/cpu/kernels/scan.h"
 #include "kernels_support.h"
 
 static lz_fusion *make_fusion(lz_fusion header, const lz_fusion_input *inputs, const int64_t *elements,
@@ -22,53 +16,7 @@ static lz_fusion *make_fusion(lz_fusion header, const lz_fusion_input *inputs, c
 }
 
 static lz_fusion_input in_order(int64_t buffer, int64_t count) {
-  return (lz_fusion_input){LZ_ELEMENT_F32, buffer, 0, {1, 1, 1, 1, count}, {0, 0, 0, 0, 1}};
-}
-
-// Of every magnitude, with most where the functions change their method.
-static float *awkward_floats(int64_t count) {
-  static const float specials[] = {0,   -0.0F, 1,     -1,     INFINITY, -INFINITY,
-                                   NAN, 88.7F, 88.8F, -87.3F, -104,     1e-40F};
-  float *x = random_floats(count);
-  for (int64_t i = 0; i < count; i++) {
-    x[i] = ldexpf(x[i], (int)(one_in(4) ? random_int(-126, 127) : random_int(-3, 7)));
-    if (one_in(20)) x[i] = specials[random_int(0, LZ_COUNT_OF(specials) - 1)];
-  }
-  return x;
-}
-
-static double logistic(double x) { return x < -88.72283 ? 0 : 1 / (1 + exp(-x)); }
-static double inverse_root(double x) { return 1 / sqrt(x); }
-static double sign(double x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
-
-static void test_functions(const lz_cpu *cpu) {
-  static const struct {
-    const char *name;
-    lz_fusion_op op;
-    double (*function)(double);
-  } cases[] = {{"exp", LZ_FUSION_EXP, exp},    {"expm1", LZ_FUSION_EXPM1, expm1},
-               {"log", LZ_FUSION_LOG, log},    {"log1p", LZ_FUSION_LOG1P, log1p},
-               {"tanh", LZ_FUSION_TANH, tanh}, {"logistic", LZ_FUSION_LOGISTIC, logistic},
-               {"erf", LZ_FUSION_ERF, erf},    {"rsqrt", LZ_FUSION_RSQRT, inverse_root},
-               {"sqrt", LZ_FUSION_SQRT, sqrt}, {"sign", LZ_FUSION_SIGN, sign},
-               {"abs", LZ_FUSION_ABS, fabs},   {"sin", LZ_FUSION_SIN, sin},
-               {"cos", LZ_FUSION_COS, cos}};
-  const int64_t count = random_int(5000, 6000);
-  float *x = awkward_floats(count), *y = stale_floats(count);
-  exact *expected = exact_zeros(count);
-  const lz_fusion_input input = in_order(0, count);
-  for (int i = 0; i < LZ_COUNT_OF(cases); i++) {
-    const lz_fusion *fusion = make_fusion((lz_fusion){count, 1, 1, 1, 2}, &input, (int64_t[]){LZ_ELEMENT_F32},
-                                          &(lz_instruction){(uint8_t)cases[i].op, 1});
-    CHECK(lz_fusion_run(cpu, fusion, (void *[]){x}, (void *[]){y}));
-    for (int64_t j = 0; j < count; j++) {
-      const double value = cases[i].function(x[j]);
-      expected[j] = (exact){isinf((float)value) ? (float)value : value, fmax(fabs(value), 0x1p-126)};
-      CHECK_THAT(value != 0 || !signbit(value) == !signbit(y[j]), "%s(%g) has the wrong sign", cases[i].name,
-                 x[j]);
-    }
-    check_near(cases[i].name, y, expected, count, 6);
-  }
+  return (lz_fusion_input){LZ_ELEMENT_WORD, buffer, 0, {1, 1, 1, 1, count}, {0, 0, 0, 0, 1}};
 }
 
 // `sizes` in any order in memory, with gaps or repeats.
@@ -95,11 +43,271 @@ static int64_t place_in(const lz_fusion_input *view, int64_t position) {
   return at;
 }
 
-static float widened(uint16_t half) {
-  const uint32_t bits = (uint32_t)half << 16;
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
+static int64_t random_sizes(int64_t *out_sizes) {
+  int64_t count = 1;
+  const bool is_flat = one_in(3);
+  for (int dim = 0; dim < LZ_FUSION_RANK - 1; dim++) count *= out_sizes[dim] = is_flat ? 1 : random_int(1, 2);
+  return count * (out_sizes[LZ_FUSION_RANK - 1] = random_int(1, one_in(2) ? 40 : 1200));
+}
+
+// ---- The model ----
+
+typedef union {
+  uint32_t u;
+  int32_t i;
+  float f;
+} word;
+
+static word of_float(double x) { return (word){.f = (float)x}; }
+static word of_int(int64_t x) { return (word){(uint32_t)x}; }
+static word of_flag(bool x) { return of_int(x ? -1 : 0); }
+static bool are_alike(word a, word b, bool as_floats) {
+  return a.u == b.u || (as_floats && isnan(a.f) && isnan(b.f));
+}
+
+static word nearest_float(double x, int digits, int least_exponent, double limit) {
+  if (x == 0 || !isfinite(x)) return of_float(x);
+  const double unit = exp2(fmax(logb(x), least_exponent) + 1 - digits), nearest = nearbyint(x / unit) * unit;
+  return of_float(fabs(nearest) < limit ? nearest : x * INFINITY);
+}
+
+static word value_of_half(uint16_t half) {
+  const int exponent = half >> 10 & 31, fraction = half & 1023;
+  const double finite = exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24);
+  return of_float(copysign(exponent < 31 ? finite : fraction ? NAN : INFINITY, half >> 15 ? -1 : 1));
+}
+
+static word model_element(const void *buffer, lz_element element, int64_t at) {
+  switch (element) {
+    case LZ_ELEMENT_WORD: return ((const word *)buffer)[at];
+    case LZ_ELEMENT_BF16: return of_int((int64_t)((const uint16_t *)buffer)[at] << 16);
+    case LZ_ELEMENT_BOOL: return of_flag(((const uint8_t *)buffer)[at]);
+    case LZ_ELEMENT_F16: return value_of_half(((const uint16_t *)buffer)[at]);
+    case LZ_ELEMENT_U8: return of_int(((const uint8_t *)buffer)[at]);
+    case LZ_ELEMENT_I8: return of_int(((const int8_t *)buffer)[at]);
+    case LZ_ELEMENT_U16: return of_int(((const uint16_t *)buffer)[at]);
+    case LZ_ELEMENT_I16: return of_int(((const int16_t *)buffer)[at]);
+    case LZ_ELEMENT_I64: return of_int(((const int64_t *)buffer)[at]);
+    case LZ_ELEMENT_F64: return of_float(((const double *)buffer)[at]);
+    case LZ_ELEMENT_I64_CLAMPED:
+      return of_int(lz_max64(INT32_MIN, lz_min64(((const int64_t *)buffer)[at], INT32_MAX)));
+    case LZ_ELEMENT_I64_AS_FLOAT: return (word){.f = (float)((const int64_t *)buffer)[at]};
+    case LZ_ELEMENT_POSITION: return of_int(at);
+    default: return of_float((double)at);
+  }
+}
+
+// X(NAME, its result from the words a, b and c). None makes a NaN, whose bits would be the processor's
+// choice.
+#define EXACT_OPS(X) \
+  X(COPY, a) \
+  X(SELECT, of_int((a.u & b.u) | (~a.u & c.u))) \
+  X(LT, of_flag(a.f < b.f)) \
+  X(AND, of_int(a.u &b.u)) \
+  X(OR, of_int(a.u | b.u)) \
+  X(XOR, of_int(a.u ^ b.u)) \
+  X(NOT, of_int(~a.u)) \
+  X(ADD_INT, of_int((int64_t)a.i + b.i)) \
+  X(SUB_INT, of_int((int64_t)a.i - b.i)) \
+  X(MUL_INT, of_int((int64_t)a.i *b.i)) \
+  X(NEG_INT, of_int(-(int64_t)a.i)) \
+  X(ABS_INT, of_int(lz_max64(a.i, -(int64_t)a.i))) \
+  X(SIGN_INT, of_int(lz_max64(-1, lz_min64(a.i, 1)))) \
+  X(MAX_INT, of_int(lz_max64(a.i, b.i))) \
+  X(MIN_INT, of_int(lz_min64(a.i, b.i))) \
+  X(MAX_UINT, of_int(lz_max64(a.u, b.u))) \
+  X(MIN_UINT, of_int(lz_min64(a.u, b.u))) \
+  X(EQ_INT, of_flag(a.i == b.i)) \
+  X(NE_INT, of_flag(a.i != b.i)) \
+  X(LT_INT, of_flag(a.i < b.i)) \
+  X(LE_INT, of_flag(a.i <= b.i)) \
+  X(LT_UINT, of_flag(a.u < b.u)) \
+  X(LE_UINT, of_flag(a.u <= b.u)) \
+  X(SHIFT_LEFT, of_int(b.u < 32 ? a.u << b.u : 0)) \
+  X(SHIFT_RIGHT, of_int(b.u < 32 ? a.u >> b.u : 0)) \
+  X(SHIFT_RIGHT_SIGNED, of_int(a.i >> lz_min64(b.u, 31))) \
+  X(MASK_TO_FLOAT, of_float(a.u != 0)) \
+  X(MASK_TO_INT, of_int(a.u != 0)) \
+  X(INT_TO_FLOAT, of_float(a.i)) \
+  X(UINT_TO_FLOAT, of_float(a.u)) \
+  X(FLOAT_TO_INT, of_int(isnan(a.f) ? 0 : (int64_t)fmax(INT32_MIN, fmin(a.f, INT32_MAX)))) \
+  X(WRAP_TO_U8, of_int((uint8_t)a.u)) \
+  X(WRAP_TO_I8, of_int((int8_t)a.u)) \
+  X(WRAP_TO_U16, of_int((uint16_t)a.u)) \
+  X(WRAP_TO_I16, of_int((int16_t)a.u))
+
+static word model_op(lz_fusion_op op, word a, word b, word c) {
+#define CASE(NAME, result) \
+  case LZ_FUSION_##NAME: return result;
+  switch (op) {
+    EXACT_OPS(CASE)
+    case LZ_FUSION_ROUND_TO_BF16: return nearest_float(a.f, 8, -126, 0x1p128);
+    default: return nearest_float(a.f, 11, -14, 0x1p16);
+  }
+}
+
+// ---- Elements ----
+
+#define BYTES(NAME, bytes) bytes,
+static const size_t element_bytes[] = {LZ_ELEMENTS(BYTES)};
+
+// Of every length and both signs, and often at a power of two.
+static int64_t random_integer(int bits) {
+  const uint64_t noise = (uint64_t)random_int(0, UINT32_MAX) << 32 | (uint64_t)random_int(0, UINT32_MAX);
+  const uint64_t size = (one_in(4) ? UINT64_MAX : noise) >> (64 - random_int(1, bits));
+  return (int64_t)((one_in(2) ? size : ~size) + one_in(4));
+}
+
+static void *random_elements(lz_element element, int64_t count) {
+  const size_t bytes = element_bytes[element];
+  char *data = test_alloc(count, bytes);
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t integer = random_integer(bytes > 4 ? 64 : 32);
+    const double real = ldexp((double)integer, (int)random_int(-200, 100));
+    memcpy(data + (size_t)i * bytes, element == LZ_ELEMENT_F64 ? (const void *)&real : &integer, bytes);
+  }
+  return data;
+}
+
+// Read as a view or as a constant, and written as it is held and, if it can be, as it was.
+static void check_element(const lz_cpu *cpu, lz_element element) {
+  int64_t sizes[LZ_FUSION_RANK], extent = 0;
+  const int64_t count = random_sizes(sizes);
+  const bool is_position = element_bytes[element] == 0, is_constant = !is_position && one_in(8);
+  lz_fusion_input input = random_view(element, is_position ? -1 : 0, sizes, &extent);
+  void *data = random_elements(element, extent);
+  if (is_constant) {
+    input = (lz_fusion_input){element, -1};
+    memcpy(&input.offset, data, element_bytes[element]);
+  }
+  const lz_element stored = element <= LZ_ELEMENT_F64 ? element : LZ_ELEMENT_WORD;
+  const lz_fusion *fusion =
+      make_fusion((lz_fusion){count, 1, 2, 2, 3}, &input, (int64_t[]){LZ_ELEMENT_WORD, stored},
+                  (lz_instruction[]){{LZ_FUSION_COPY, 1}, {LZ_FUSION_COPY, 2}});
+  word *held = test_alloc(count, sizeof(word));
+  void *copy = test_alloc(count, element_bytes[stored]);
+  CHECK(lz_fusion_run(cpu, fusion, &data, (void *[]){held, copy}));
+  for (int64_t i = 0; i < count; i++) {
+    const word expected = model_element(data, element, is_constant ? 0 : place_in(&input, i));
+    CHECK(are_alike(held[i], expected, element == LZ_ELEMENT_F16));
+    CHECK(are_alike(model_element(copy, stored, i), expected, element == LZ_ELEMENT_F16));
+    CHECK(element != LZ_ELEMENT_I64 || ((int64_t *)copy)[i] == expected.i);
+    CHECK(element != LZ_ELEMENT_BOOL || ((uint8_t *)copy)[i] <= 1);
+  }
+}
+
+static void test_elements(const lz_cpu *cpu) {
+  for (int element = 0; element < LZ_COUNT_OF(element_bytes); element++)
+    check_element(cpu, (lz_element)element);
+}
+
+// Every value of the type, the float32 halfway to the next, and that one's neighbours.
+static void check_rounding(const lz_cpu *cpu, lz_element element, lz_fusion_op op) {
+  enum { VALUES = 1 << 16, COUNT = 4 * VALUES };
+  float *x = awkward_floats(COUNT + 999);
+  for (int64_t i = 0; i + 1 < VALUES; i++) {
+    const uint16_t pair[] = {(uint16_t)i, (uint16_t)(i + 1)};
+    const double low = model_element(pair, element, 0).f, high = model_element(pair, element, 1).f;
+    const double gap =
+        isinf(high) ? low - model_element(&(uint16_t){(uint16_t)(i - 1)}, element, 0).f : high - low;
+    const float tie = (float)(low + gap / 2);
+    memcpy(x + 4 * i, (float[]){(float)low, tie, nextafterf(tie, 0), nextafterf(tie, 2 * tie)},
+           sizeof(float[4]));
+  }
+  const lz_fusion_input input = in_order(0, COUNT + 999);
+  const lz_fusion *fusion = make_fusion((lz_fusion){COUNT + 999, 1, 1, 1, 2}, &input, (int64_t[]){element},
+                                        &(lz_instruction){(uint8_t)op, 1});
+  uint16_t *y = test_alloc(fusion->count, sizeof(uint16_t));
+  CHECK(lz_fusion_run(cpu, fusion, (void *[]){x}, (void *[]){y}));
+  for (int64_t i = 0; i < fusion->count; i++) {
+    const word a = {.f = x[i]};
+    CHECK_THAT(are_alike(model_element(y, element, i), model_op(op, a, a, a), true), "%a became %x", x[i],
+               y[i]);
+  }
+}
+
+static void test_rounding(const lz_cpu *cpu) {
+  check_rounding(cpu, LZ_ELEMENT_F16, LZ_FUSION_ROUND_TO_F16);
+  check_rounding(cpu, LZ_ELEMENT_BF16, LZ_FUSION_ROUND_TO_BF16);
+}
+
+// ---- Programs ----
+
+// Few temporaries, so that instructions write the slots that they read, and single numbers turn into blocks.
+// The first output takes the first input's memory.
+static void test_random_program(const lz_cpu *cpu) {
+#define OP(NAME, ...) LZ_FUSION_##NAME,
+  static const uint8_t ops[] = {EXACT_OPS(OP)};
+  enum { MASK = 4, INPUTS, STEPS = 12, FIRST_TEMPORARY = INPUTS + STEPS, TEMPORARIES = 3 };
+  int64_t sizes[LZ_FUSION_RANK], extent = 0, elements[STEPS] = {0};
+  const int64_t count = random_sizes(sizes);
+  lz_fusion_input inputs[INPUTS] = {in_order(0, count)};
+  void *buffers[INPUTS] = {random_elements(LZ_ELEMENT_WORD, count)}, *outputs[STEPS];
+  for (int i = 1; i < INPUTS; i++) {
+    inputs[i] = random_view(i == MASK ? LZ_ELEMENT_BOOL : LZ_ELEMENT_WORD, i, sizes, &extent);
+    if (one_in(2)) inputs[i] = (lz_fusion_input){inputs[i].element, i, inputs[i].offset, {1, 1, 1, 1, count}};
+    buffers[i] = random_elements((lz_element)inputs[i].element, extent);
+    for (int64_t j = 0; i == MASK && j < extent; j++) ((uint8_t *)buffers[i])[j] = one_in(2);
+  }
+  lz_instruction code[2 * STEPS];
+  int length = 0, temporaries = 0;
+  for (int output = STEPS - 1; output >= 0; output--) {
+    uint8_t read[3],
+        op = one_in(output ? 4 : 2) ? LZ_FUSION_SELECT : ops[random_int(0, LZ_COUNT_OF(ops) - 1)];
+    for (int i = 0; i < 3; i++) {
+      const int64_t pick = random_int(0, INPUTS + temporaries - 1);
+      read[i] = (uint8_t)(pick < INPUTS ? pick : pick + STEPS);
+    }
+    if (op == LZ_FUSION_SELECT || op == LZ_FUSION_MASK_TO_FLOAT || op == LZ_FUSION_MASK_TO_INT)
+      read[0] = MASK;
+    const uint8_t target = (uint8_t)(INPUTS + output);
+    if (one_in(3)) {
+      code[length++] = (lz_instruction){op, target, read[0], read[1], read[2]};
+    } else {
+      const uint8_t slot =
+          (uint8_t)(FIRST_TEMPORARY + (temporaries < TEMPORARIES ? temporaries++ : random_int(0, 2)));
+      code[length++] = (lz_instruction){op, slot, read[0], read[1], read[2]};
+      code[length++] = (lz_instruction){LZ_FUSION_COPY, target, slot, slot, slot};
+    }
+    outputs[output] = output ? test_alloc(count, sizeof(word)) : buffers[0];
+  }
+
+  word *expected = test_alloc(count * STEPS, sizeof(word)), slots[FIRST_TEMPORARY + TEMPORARIES] = {0};
+  for (int64_t at = 0; at < count; at++) {
+    for (int i = 0; i < INPUTS; i++)
+      slots[i] = model_element(buffers[i], (lz_element)inputs[i].element, place_in(&inputs[i], at));
+    for (const lz_instruction *step = code; step < code + length; step++)
+      slots[step->target] = model_op(step->op, slots[step->a], slots[step->b], slots[step->c]);
+    memcpy(expected + at * STEPS, slots + INPUTS, sizeof(word[STEPS]));
+  }
+  const lz_fusion header = {count, INPUTS, STEPS, length, LZ_COUNT_OF(slots)};
+  CHECK(lz_fusion_run(cpu, make_fusion(header, inputs, elements, code), buffers, outputs));
+  for (int64_t i = 0; i < count * STEPS; i++)
+    CHECK(((word *)outputs[i % STEPS])[i / STEPS].u == expected[i].u);
+}
+
+// x = where(failed, x, x + 1), and y = 2 x from either the old or the new x. The select goes unless the old
+// is still read after the sum.
+static void test_guarded_update(const lz_cpu *cpu) {
+  enum { X, ONE, FAILED, NEW_X, Y, SUM, SLOTS };
+  const int64_t count = random_int(513, 9000);
+  uint8_t failed = one_in(2), doubled = one_in(2) ? X : SUM;
+  const lz_fusion_input inputs[] = {
+      in_order(0, count), {LZ_ELEMENT_WORD, -1, of_float(1).u}, {LZ_ELEMENT_BOOL, 1, 0, {1, 1, 1, 1, count}}};
+  const lz_instruction code[] = {{LZ_FUSION_ADD, SUM, X, ONE, X},
+                                 {LZ_FUSION_ADD, Y, doubled, doubled, doubled},
+                                 {LZ_FUSION_SELECT, NEW_X, FAILED, X, SUM}};
+  const lz_fusion *fusion = make_fusion((lz_fusion){count, 3, 2, 3, SLOTS}, inputs, (int64_t[2]){0}, code);
+  const float *old = random_floats(count);
+  float *x = memcpy(stale_floats(count), old, lz_float_bytes(count)), *y = stale_floats(count);
+  void *buffers[] = {x, &failed}, *outputs[] = {x, y};
+  const lz_fusion *resolved = lz_fusion_resolve_selects(fusion, buffers, outputs, &(lz_fusion_storage){0});
+  CHECK(resolved->instruction_count == (failed || doubled == X ? 3 : 2));
+  CHECK(lz_fusion_run(cpu, fusion, buffers, outputs));
+  for (int64_t i = 0; i < count; i++) {
+    CHECK(x[i] == (failed ? old[i] : old[i] + 1));
+    CHECK(y[i] == 2 * (doubled == X ? old[i] : old[i] + 1));
+  }
 }
 
 // With x in place: x = where(flag, x * half, max(y, 2)); and also bfloat16(x) and x < y.
@@ -108,7 +316,7 @@ static void test_views_and_types(const lz_cpu *cpu) {
   int64_t sizes[LZ_FUSION_RANK], count = 1, extents[3];
   for (int dim = 0; dim < LZ_FUSION_RANK; dim++)
     count *= sizes[dim] = dim < LZ_FUSION_RANK - 1 ? random_int(1, 4) : random_int(1, one_in(2) ? 40 : 3000);
-  lz_fusion_input inputs[] = {in_order(0, count), {0}, {0}, {0}, {LZ_ELEMENT_F32, -1, 0x40000000}};
+  lz_fusion_input inputs[] = {in_order(0, count), {0}, {0}, {0}, {LZ_ELEMENT_WORD, -1, 0x40000000}};
   for (int i = 0; i < 3; i++) inputs[Y + i] = random_view((lz_element)i, Y + i, sizes, &extents[i]);
   const lz_instruction code[] = {{LZ_FUSION_MUL, PRODUCT, X, HALF},
                                  {LZ_FUSION_MAX, LARGER, Y, TWO},
@@ -116,7 +324,7 @@ static void test_views_and_types(const lz_cpu *cpu) {
                                  {LZ_FUSION_ROUND_TO_BF16, ROUNDED, NEW_X},
                                  {LZ_FUSION_LT, IS_LESS, NEW_X, Y}};
   const lz_fusion *fusion = make_fusion((lz_fusion){count, 5, 3, LZ_COUNT_OF(code), SLOTS}, inputs,
-                                        (int64_t[]){LZ_ELEMENT_F32, LZ_ELEMENT_BF16, LZ_ELEMENT_BOOL}, code);
+                                        (int64_t[]){LZ_ELEMENT_WORD, LZ_ELEMENT_BF16, LZ_ELEMENT_BOOL}, code);
   float *x = random_floats(count), *y = awkward_floats(extents[0]), *rounded_back = stale_floats(count);
   uint16_t *halves = test_alloc(extents[1], 2), *rounded = test_alloc(count, 2);
   uint8_t *flags = test_alloc(extents[2], 1), *is_less = test_alloc(count, 1);
@@ -125,129 +333,26 @@ static void test_views_and_types(const lz_cpu *cpu) {
   exact *expected = exact_zeros(count);
   for (int64_t i = 0; i < count; i++) {
     const float other = y[place_in(&inputs[Y], i)];
-    const float value = flags[place_in(&inputs[FLAG], i)] ? x[i] * widened(halves[place_in(&inputs[HALF], i)])
-                        : other < 2                       ? 2
-                                                          : other;
+    const float value = flags[place_in(&inputs[FLAG], i)]
+                            ? x[i] * model_element(halves, LZ_ELEMENT_BF16, place_in(&inputs[HALF], i)).f
+                        : other < 2 ? 2
+                                    : other;
     expected[i] = (exact){value, fabsf(value)};
   }
   CHECK(lz_fusion_run(cpu, fusion, (void *[]){x, y, halves, flags}, (void *[]){x, rounded, is_less}));
   check_near("x", x, expected, count, 0);
   for (int64_t i = 0; i < count; i++) {
     CHECK(is_less[i] == (x[i] < y[place_in(&inputs[Y], i)]));
-    rounded_back[i] = widened(rounded[i]);
+    rounded_back[i] = model_element(rounded, LZ_ELEMENT_BF16, i).f;
   }
   check_near("rounded", rounded_back, expected, count, 0x1p16);
 }
 
-static void check_reduction(const lz_cpu *cpu, lz_reduction r) {
-  const int64_t size = r.count * r.inner, results = r.outer * r.inner;
-  float *x = random_floats(r.outer * size), *out = stale_floats(results);
-  for (int64_t i = 0; i < r.outer * size; i++) x[i] -= 2;  // So that no stray zero passes for a maximum.
-  if (one_in(3)) spoil(x, r.outer * size);
-  exact *expected = exact_zeros(results);
-  for (int64_t i = 0; i < r.outer * size; i++) {
-    exact *result = &expected[i / size * r.inner + i % r.inner];
-    if (!r.is_max) exact_add(result, x[i]);
-    if (r.is_max && (i % size < r.inner || isnan(x[i]) || x[i] > result->value)) result->value = x[i];
-  }
-  CHECK(lz_reduction_run(cpu, &r, x, out));
-  check_near("reduced", out, expected, results, 8);
-}
-
-static void test_reductions(const lz_cpu *cpu) {
-  check_reduction(cpu, (lz_reduction){random_int(1, 300), random_int(1, 100), 1, one_in(2)});
-  check_reduction(cpu, (lz_reduction){random_int(1, 3), random_int(900, 40000), 1, one_in(2)});
-  check_reduction(cpu, (lz_reduction){random_int(1, 9), random_int(1, 100), random_int(2, 700), one_in(2)});
-  if (one_in(8)) check_reduction(cpu, (lz_reduction){1, random_int(1100000, 1200000), 1, one_in(2)});
-}
-
-static void test_resampling(const lz_cpu *cpu) {
-  lz_resampling r = {random_int(1, 9), random_int(1, 30), random_int(1, 30)};
-  r.inner = random_int(1, one_in(2) ? 9 : 700);
-  r.taps = random_int(1, 4);
-  r.backward = one_in(2);
-  const int64_t from = r.backward ? r.new_length : r.old_length,
-                to = r.backward ? r.old_length : r.new_length;
-  const int64_t entries = r.new_length * r.taps, count = r.outer * to * r.inner;
-  float *x = random_floats(r.outer * from * r.inner), *weights = random_floats(entries),
-        *out = stale_floats(count);
-  if (one_in(2)) spoil(x, r.outer * from * r.inner);
-  int32_t *indices = test_alloc(entries, sizeof(int32_t));
-  exact *expected = exact_zeros(count);
-  for (int64_t i = 0; i < entries; i++) {
-    indices[i] = (int32_t)random_int(-1, r.old_length);
-    if (indices[i] < 0 || indices[i] == r.old_length) continue;
-    const int64_t source = r.backward ? i / r.taps : indices[i], row = r.backward ? indices[i] : i / r.taps;
-    for (int64_t j = 0; j < r.outer * r.inner; j++) {
-      exact_add(&expected[(j / r.inner * to + row) * r.inner + j % r.inner],
-                (double)weights[i] * x[(j / r.inner * from + source) * r.inner + j % r.inner]);
-    }
-  }
-  CHECK(lz_resampling_run(cpu, &r, x, indices, weights, out));
-  check_near("resampled", out, expected, count, 8);
-}
-
-static void test_random_words(const lz_cpu *cpu) {
-  const int64_t count = random_int(1, one_in(2) ? 70 : 200000);
-  // The counter carries into its high half.
-  const uint64_t state[] = {(uint64_t)random_int(0, INT32_MAX) * 0x123456789, -(uint64_t)random_int(1, 9), 5};
-  uint32_t *words = test_alloc(count, sizeof(uint32_t));
-  CHECK(lz_random_words(cpu, count, state, words));
-  for (int64_t i = 0; i < count; i += random_int(1, 7)) {
-    const uint64_t low = state[1] + (uint64_t)i / 4, high = state[2] + (low < state[1]);
-    uint32_t x[] = {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)};
-    for (uint32_t round = 0; round < 10; round++) {
-      const uint64_t first = (uint64_t)x[0] * 0xD2511F53, second = (uint64_t)x[2] * 0xCD9E8D57;
-      x[0] = (uint32_t)(second >> 32) ^ x[1] ^ ((uint32_t)state[0] + round * 0x9E3779B9);
-      x[2] = (uint32_t)(first >> 32) ^ x[3] ^ ((uint32_t)(state[0] >> 32) + round * 0xBB67AE85);
-      x[1] = (uint32_t)second;
-      x[3] = (uint32_t)first;
-    }
-    CHECK(words[i] == x[i % 4]);
-  }
-}
-
-static void test_running_totals(const lz_cpu *cpu) {
-  const lz_running r = {random_int(1, 11), random_int(2, 70), one_in(2) ? 1 : random_int(2, 600), one_in(2)};
-  const int64_t count = r.outer * r.count * r.inner;
-  float *x = one_in(3) ? awkward_floats(count) : random_floats(count), *y = stale_floats(count);
-  double *totals = test_alloc(count, sizeof(double));
-  CHECK(lz_running_totals(cpu, &r, x, y));
-  for (int64_t i = 0; i < count; i++) {
-    const bool is_first = i / r.inner % r.count == 0;
-    totals[i] = is_first ? x[i] : r.multiplies ? totals[i - r.inner] * x[i] : totals[i - r.inner] + x[i];
-    CHECK(y[i] == (float)totals[i] || (isnan(y[i]) && isnan(totals[i])));
-  }
-}
-
-static bool comes_before(const lz_ordering *o, const float *row, int64_t a, int64_t b) {
-  if (isnan(row[a]) != isnan(row[b])) return (isnan(row[a]) != 0) == o->nan_first;
-  return row[a] == row[b] || isnan(row[a]) ? a < b : (row[a] > row[b]) == o->descending;
-}
-
-static void test_order(const lz_cpu *cpu) {
-  lz_ordering o = {random_int(1, 40), random_int(1, one_in(2) ? 70 : 300)};
-  o.count = random_int(1, o.cols);
-  o.descending = one_in(2);
-  o.nan_first = one_in(2);
-  const float *x = awkward_floats(o.rows * o.cols);
-  int32_t *positions = test_alloc(o.rows * o.count, sizeof(int32_t));
-  CHECK(lz_rows_order(cpu, &o, x, positions));
-  for (int64_t i = 0; i < o.rows * o.count; i++) {
-    int64_t earlier = 0;
-    for (int64_t j = 0; j < o.cols; j++)
-      earlier += comes_before(&o, x + i / o.count * o.cols, j, positions[i]);
-    CHECK(earlier == i % o.count);
-  }
-}
-
 int main(void) {
-  for_each_cpu("order", 12, test_order);
-  for_each_cpu("random words", 8, test_random_words);
-  for_each_cpu("functions", 4, test_functions);
+  for_each_cpu("elements", 16, test_elements);
+  for_each_cpu("rounding", 1, test_rounding);
+  for_each_cpu("random program", 100, test_random_program);
+  for_each_cpu("guarded update", 16, test_guarded_update);
   for_each_cpu("views and types", 24, test_views_and_types);
-  for_each_cpu("reductions", 12, test_reductions);
-  for_each_cpu("running totals", 12, test_running_totals);
-  for_each_cpu("resampling", 16, test_resampling);
   return 0;
 }

@@ -27,9 +27,14 @@ static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t d
   p.b_layout = random_layout(batch, depth, cols, &b_count);
   p.c_layout = random_layout(batch, rows, cols, &c_count);
   float *a = random_floats(a_count);
+  float *b = random_floats(b_count);
   if (one_in(4)) spoil(a, a_count);
+  if (batch * rows * depth * cols < 9999 && one_in(4)) {
+    make_subnormal(a, a_count);
+    for (int64_t i = 0; i < b_count; i++) b[i] *= 0x1p127F;
+  }
   p.a = a;
-  p.b = random_floats(b_count);
+  p.b = b;
   p.c = stale_floats(c_count);
   p.epilogue = random_epilogue(batch * cols, c_count);
   const int64_t part_depth = random_int(1, 40);
@@ -58,6 +63,14 @@ static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t d
 
 static void test_small_gemm(const lz_cpu *cpu) {
   check_gemm(cpu, random_int(1, 2), random_int(1, 20), random_int(0, 20), random_int(1, 140));
+}
+
+// Each is one block, and there may be enough to share out.
+static void test_tiny_gemms(const lz_cpu *cpu) {
+  check_gemm(cpu, random_int(1, one_in(4) ? 2500 : 70), random_int(1, 8), random_int(0, 8), random_int(1, 8));
+  check_gemm(cpu, random_int(1, 3), random_int(1, 3), random_int(1, 65),
+             16 * random_int(1, 4) + random_int(-1, 1));
+  check_gemm(cpu, random_int(1, 3), random_int(60, 65), random_int(1, 4), random_int(1, 65));
 }
 
 // Long in one direction at a time, and then large enough to share out.
@@ -192,6 +205,30 @@ static void check_attention(const lz_cpu *cpu, lz_heads h) {
   check_near("dv", a.dv, r.dv, v_count, 48);
 }
 
+// Equal scores, but for a third key whose probability would be subnormal and is dropped. Subnormal values are
+// kept.
+static void test_subnormal_attention(const lz_cpu *cpu) {
+  const lz_head_layout rows = {.row = 1};
+  const lz_heads h = {
+      1,          1,          1,         3, 1, 1, .q = rows, .k = rows, .v = rows, .out = rows, .dout = rows,
+      .dq = rows, .dk = rows, .dv = rows};
+  float out = 1, log_sum_exp = 1, dq = 1, dk[3], dv[3];
+  const lz_head_arrays a = {.q = (float[]){1},
+                            .k = (float[]){0, 0, one_in(2) ? -95 : -86.9F},
+                            .v = (float[]){0x1p-140F, 0x1p-141F, 1},
+                            .scale = 1,
+                            .out = &out,
+                            .log_sum_exp = &log_sum_exp,
+                            .dout = (float[]){0x1p-140F},
+                            .dq = &dq,
+                            .dk = dk,
+                            .dv = dv};
+  CHECK(lz_heads_attend(cpu, &h, &a));
+  CHECK(out == 0x3p-142F);
+  CHECK(lz_heads_attend_gradient(cpu, &h, &a));
+  CHECK(dv[0] == 0x1p-141F && dv[1] == 0x1p-141F && dv[2] == 0);
+}
+
 static void test_short_attention(const lz_cpu *cpu) {
   check_attention(cpu, (lz_heads){random_int(1, 2), random_int(1, 3), random_int(1, 55), random_int(1, 55),
                                   random_int(1, 20), random_int(1, 20)});
@@ -206,10 +243,12 @@ static void test_long_attention(const lz_cpu *cpu) {
 
 int main(void) {
   for_each_cpu("small product", 100, test_small_gemm);
+  for_each_cpu("tiny products", 40, test_tiny_gemms);
   for_each_cpu("blocked product", 4, test_blocked_gemm);
   for_each_cpu("vector product", 16, test_vector_gemm);
   for_each_cpu("transpose", 20, test_transpose);
   for_each_cpu("short attention", 24, test_short_attention);
+  for_each_cpu("subnormal attention", 4, test_subnormal_attention);
   for_each_cpu("long attention", 4, test_long_attention);
   return 0;
 }

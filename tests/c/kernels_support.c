@@ -93,6 +93,21 @@ float *stale_floats(int64_t count) {
   return values;
 }
 
+float *awkward_floats(int64_t count) {
+  static const float specials[] = {0,      -0.0F, 1,      -1,     INFINITY, -INFINITY, NAN, 88.7F, 88.8F,
+                                   -87.3F, -104,  1e-40F, 1e-38F, 1e-45F,   -1e-45F,   -88, -95,   -103};
+  float *x = random_floats(count);
+  for (int64_t i = 0; i < count; i++) {
+    x[i] = ldexpf(x[i], (int)(one_in(4) ? random_int(-149, 127) : random_int(-3, 7)));
+    if (one_in(20)) x[i] = specials[random_int(0, LZ_COUNT_OF(specials) - 1)];
+  }
+  return x;
+}
+
+void make_subnormal(float *values, int64_t count) {
+  for (int64_t i = 0; i < count; i++) values[i] = ldexpf(values[i], -130);
+}
+
 void spoil(float *values, int64_t count) {
   const float specials[] = {NAN, INFINITY, -INFINITY};
   for (int64_t i = random_int(1, 2); i > 0; i--) {

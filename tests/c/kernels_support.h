@@ -16,6 +16,10 @@ bool one_in(int64_t count);
 void *test_alloc(int64_t count, size_t item_bytes);
 float *random_floats(int64_t count);  // In [-1, 1).
 float *stale_floats(int64_t count);   // A value that no result is near.
+// Of every magnitude, with most where the functions change their method.
+float *awkward_floats(int64_t count);
+// For numbers below 16.
+void make_subnormal(float *values, int64_t count);
 // Plants a NaN or an infinity or two.
 void spoil(float *values, int64_t count);
 lz_epilogue random_epilogue(int64_t channels, int64_t count);

@@ -18,7 +18,7 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   lazuli_add_simd(baseline 4 2)
-  lazuli_add_simd(avx2 8 2 -mavx2 -mfma)
+  lazuli_add_simd(avx2 8 2 -mavx2 -mfma -mf16c)
   lazuli_add_simd(avx512 16 4 -mavx2 -mfma -mavx512f -mavx512dq -mavx512vl -mprefer-vector-width=512)
   set(simd_sources_of_a_width ${simd_sources})
   set(simd_sources simd/multiply.c)

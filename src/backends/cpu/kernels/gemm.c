@@ -22,7 +22,12 @@ enum {
 void lz_nest_offsets(const lz_nest *axis, int64_t first, int64_t count, int64_t *out_offsets) {
   if (count == 0) return;
   const int64_t *size = axis->size, *stride = axis->stride;
-  int64_t inner = first % size[2], middle = first / size[2] % size[1], outer = first / size[2] / size[1];
+  int64_t inner = first, middle = 0, outer = 0;
+  if (first >= size[2]) {  // Dividing would be much of a small GEMM's time.
+    inner = first % size[2];
+    middle = first / size[2] % size[1];
+    outer = first / size[2] / size[1];
+  }
   while (count > 0) {
     const int64_t run = lz_min64(count, size[2] - inner), step = stride[2];
     int64_t offset = outer * stride[0] + middle * stride[1] + inner * step;
@@ -37,6 +42,7 @@ void lz_nest_offsets(const lz_nest *axis, int64_t first, int64_t count, int64_t 
 }
 
 int64_t lz_nest_offset(const lz_nest *axis, int64_t position) {
+  if (position < axis->size[2]) return position * axis->stride[2];
   int64_t offset = 0;
   lz_nest_offsets(axis, position, 1, &offset);
   return offset;
@@ -344,6 +350,7 @@ bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm) {
       lz_nest_size(&m.a_layout.cols) >= LEAST_DOT_DEPTH) {
     return lz_gemm_run_as_dots(cpu, &m);
   }
+  if (lz_gemm_is_small(cpu->simd, &m)) return lz_gemm_run_small(cpu, &m);
   const lz_matrix_layout a_transposed = transposed(&m.a_layout), b_transposed = transposed(&m.b_layout);
 
   // bᵀaᵀ is cheaper when `b` is too narrow to fill a vector, or dear to pack for the few rows that use it.

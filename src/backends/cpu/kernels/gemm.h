@@ -45,5 +45,8 @@ typedef struct {
 bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm);
 // What that does if there are at most LZ_DOTS_FEW rows or columns, and the summed dimension is contiguous.
 bool lz_gemm_run_as_dots(const lz_cpu *cpu, const lz_gemm *gemm);
+// And what it does if planning would cost as much as multiplying. Both take axes that have been merged.
+bool lz_gemm_is_small(const lz_simd *simd, const lz_gemm *gemm);
+bool lz_gemm_run_small(const lz_cpu *cpu, const lz_gemm *gemm);
 
 #endif  // LZ_BACKENDS_CPU_KERNELS_GEMM_H_

@@ -1,5 +1,5 @@
-// Functions of each lane. Each is within 3 ulp, and has C's results for zeros, infinities and NaN.
-// The polynomials without a closed form are minimax fits over their ranges.
+// Functions of each lane. Each is within 3 ulp, subnormals included, and has C's results for zeros,
+// infinities and NaN. The polynomials without a closed form are minimax fits over their ranges.
 #ifndef LZ_BACKENDS_CPU_SIMD_FUNCTIONS_H_
 #define LZ_BACKENDS_CPU_SIMD_FUNCTIONS_H_
 
@@ -8,6 +8,10 @@
 #include "backends/cpu/simd/vec.h"
 
 typedef uint32_t lz_uvec __attribute__((vector_size(sizeof(lz_vec))));
+// Only for arithmetic: compilers compare vectors of two registers lane by lane.
+typedef double lz_dvec __attribute__((vector_size(2 * sizeof(lz_vec))));
+
+#define LZ_TO_DOUBLES(x) __builtin_convertvector(x, lz_dvec)
 
 LZ_INLINE lz_ivec lz_vec_is_nan(lz_vec x) { return x != x; }  // NOLINT(misc-redundant-expression)
 LZ_INLINE lz_vec lz_vec_abs(lz_vec x) { return (lz_vec)((lz_ivec)x & INT32_MAX); }
@@ -34,10 +38,15 @@ LZ_INLINE lz_vec lz_vec_sqrt(lz_vec x) {
 #endif
 }
 
-// To the nearest, and on a tie to even.
-LZ_INLINE lz_vec lz_vec_round_to_bf16(lz_vec x) {
-  const lz_uvec bits = (lz_uvec)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
-  return lz_vec_select(lz_vec_is_nan(x), lz_vec_splat(NAN), (lz_vec)rounded);
+// On a tie to even. A float from 2^23 on has no bits left for a fraction.
+LZ_INLINE lz_vec lz_vec_round(lz_vec x) {
+  const lz_vec size = lz_vec_abs(x);
+  return lz_vec_select(size < 0x1p23F, lz_vec_with_sign_of(size + 0x1p23F - 0x1p23F, x), x);
+}
+
+LZ_INLINE lz_vec lz_vec_floor(lz_vec x) {
+  const lz_vec nearest = lz_vec_round(x);
+  return lz_vec_select(nearest > x, nearest - 1, nearest);
 }
 
 // Highest power first.
@@ -70,8 +79,9 @@ LZ_INLINE lz_vec lz_vec_two_to(lz_ivec n) { return (lz_vec)(((lz_uvec)n + 127) <
 
 // Cheaper, for x up to 88. Results too small to be normal are zero.
 LZ_INLINE lz_vec lz_vec_bounded_exp(lz_vec x) {
-  const lz_vec_power e = lz_vec_split_exp(x);
-  return lz_vec_select(x < -87.0F, (lz_vec){0}, (e.fraction + 1) * lz_vec_two_to(e.n));
+  const lz_ivec vanishes = x < -87.0F;
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_select(vanishes, (lz_vec){0}, x));
+  return lz_vec_select(vanishes, (lz_vec){0}, (e.fraction + 1) * lz_vec_two_to(e.n));
 }
 
 LZ_INLINE lz_vec lz_vec_clamp(lz_vec x, float low, float high) {
@@ -83,9 +93,10 @@ LZ_INLINE lz_vec lz_vec_scale(lz_vec x, lz_ivec n) {
   return x * lz_vec_two_to(n >> 1) * lz_vec_two_to(n - (n >> 1));
 }
 
+// Masked scores are common, and reaching their zero by underflow is slow on Intel's processors.
 LZ_INLINE lz_vec lz_vec_exp(lz_vec x) {
-  const lz_vec_power e = lz_vec_split_exp(lz_vec_clamp(x, -105, 89));
-  return lz_vec_scale(e.fraction + 1, e.n);
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_clamp(x, -104, 89));
+  return lz_vec_scale(lz_vec_select(x < -104.0F, (lz_vec){0}, e.fraction + 1), e.n);
 }
 
 LZ_INLINE lz_vec lz_vec_expm1(lz_vec x) {
@@ -94,14 +105,24 @@ LZ_INLINE lz_vec lz_vec_expm1(lz_vec x) {
   return lz_vec_select(x == 0, x, lz_vec_select(x > 20.0F, lz_vec_scale(e.fraction + 1, e.n), near));
 }
 
-// With x = 2^n * (1 + f) and s = f / (2 + f): log(1 + f) = 2 atanh(s) = f - s * (f - 2 (s²/3 + s⁴/5 + ...)).
-LZ_INLINE lz_vec lz_vec_log(lz_vec x) {
+// x = 2^exponent * (1 + fraction), with the second factor between sqrt(1/2) and sqrt(2), for a finite x > 0.
+typedef struct {
+  lz_vec exponent, fraction;
+} lz_vec_factors;
+
+LZ_INLINE lz_vec_factors lz_vec_split_log(lz_vec x) {
   const lz_ivec is_tiny = x < 0x1p-126F;
   const lz_uvec bits = (lz_uvec)lz_vec_select(is_tiny, x * 0x1p24F, x);
   const lz_ivec n = (lz_ivec)(bits - (lz_uvec)lz_vec_splat((float)M_SQRT1_2)) >> 23;
-  const lz_vec f = (lz_vec)(bits - ((lz_uvec)n << 23)) - 1, s = f / (2 + f), square = s * s;
+  return (lz_vec_factors){__builtin_convertvector(n - (is_tiny & 24), lz_vec),
+                          (lz_vec)(bits - ((lz_uvec)n << 23)) - 1};
+}
+
+// With s = f / (2 + f): log(1 + f) = 2 atanh(s) = f - s * (f - 2 (s²/3 + s⁴/5 + ...)).
+LZ_INLINE lz_vec lz_vec_log(lz_vec x) {
+  const lz_vec_factors factors = lz_vec_split_log(x);
+  const lz_vec exponent = factors.exponent, f = factors.fraction, s = f / (2 + f), square = s * s;
   const lz_vec series = LZ_POLYNOMIAL(square, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3) * square;
-  const lz_vec exponent = __builtin_convertvector(n - (is_tiny & 24), lz_vec);
   const lz_vec result = exponent * 0.693359375F + (f - (s * (f - series) + exponent * 2.12194440e-4F));
   const lz_vec special = lz_vec_select(x == 0, lz_vec_splat(-INFINITY), lz_vec_splat(NAN));
   return lz_vec_select(x > 0.0F, lz_vec_select(x == INFINITY, x, result), special);
@@ -138,11 +159,10 @@ LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
 // sin(x + quarters * pi / 2). Whole quarter turns are taken off in float64, with pi / 2 in two parts, the
 // first so short that its product with up to 2^20 of them is exact.
 LZ_INLINE lz_vec lz_vec_near_sine(lz_vec x, uint32_t quarters) {
-  typedef double doubles __attribute__((vector_size(2 * sizeof(lz_vec))));
   const lz_vec shifted = x * (float)M_2_PI + 0x1.8p23F;
-  const doubles turns = __builtin_convertvector(shifted - 0x1.8p23F, doubles);
+  const lz_dvec turns = LZ_TO_DOUBLES(shifted - 0x1.8p23F);
   const lz_vec r = __builtin_convertvector(
-      __builtin_convertvector(x, doubles) - turns * 0x1.921fb544p0 - turns * 0x1.0b4611a626331p-34, lz_vec);
+      LZ_TO_DOUBLES(x) - turns * 0x1.921fb544p0 - turns * 0x1.0b4611a626331p-34, lz_vec);
   const lz_vec square = r * r;
   const lz_vec sine =
       LZ_POLYNOMIAL(square, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6) * square * r + r;

@@ -24,8 +24,12 @@ float LZ_SIMD(softmax_row)(const lz_softmax_row_args *args) {
     lz_vec_store(row.scores + at, e);
   }
   const float sum = lz_vec_sum(sums), share = sum == 0 ? 0 : 1 / sum;
+  // As in the gradient, a probability too small to be normal is zero: it would slow each product that read
+  // it.
+  const float least = sum * 0x1p-126F;
   for (int64_t at = 0; at < row.count; at += LZ_LANES) {
-    lz_vec_store(row.scores + at, at < row.visible ? lz_vec_load(row.scores + at) * share : (lz_vec){0});
+    const lz_vec e = at < row.visible ? lz_vec_load(row.scores + at) : (lz_vec){0};
+    lz_vec_store(row.scores + at, at < row.visible ? lz_vec_select(e < least, (lz_vec){0}, e) * share : e);
   }
   return sum == 0 ? 0 : peak + logf(sum);
 }

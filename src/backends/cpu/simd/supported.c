@@ -13,6 +13,7 @@ const lz_simd *lz_simd_supported(int index) {
   const lz_simd *supported[3];
   int count = 0;
 #ifdef __x86_64__
+  // F16C is older than either, and not every compiler can ask for it.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {

@@ -111,12 +111,12 @@ LZ_INLINE lz_vec lz_vec_rounded(lz_vec product) {
 }
 
 LZ_INLINE float lz_vec_sum(lz_vec v) {
-  float lanes[LZ_LANES];
-  lz_vec_store(lanes, v);
   LZ_UNROLL for (int half = LZ_LANES / 2; half > 0; half /= 2) {
-    LZ_UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    lz_vec other;
+    LZ_UNROLL for (int i = 0; i < LZ_LANES; i++) other[i] = v[i ^ half];
+    v += other;
   }
-  return lanes[0];
+  return v[0];
 }
 
 // Applies an epilogue to `count` lanes that start at `channel` and will be stored at `offset`.
