@@ -18,17 +18,13 @@ endforeach()
 set_tests_properties(views_test PROPERTIES COST 100)
 
 # Always built, so that the other builds and the linter keep them sound.
-add_library(plugin_order OBJECT tsan/plugin_order.c)
-target_link_libraries(plugin_order PRIVATE lazuli_settings)
+add_library(tsan_suppressions OBJECT tsan/suppressions.c)
+target_link_libraries(tsan_suppressions PRIVATE lazuli_settings)
 add_executable(planted_race tsan/planted_race.c)
 target_link_libraries(planted_race PRIVATE test_support)
 
 if(LAZULI_SANITIZE MATCHES thread)
-  target_sources(test_support INTERFACE $<TARGET_OBJECTS:plugin_order>)
-  foreach(function lz_executable_launch lz_executable_launch_all lz_events_consume lz_buffer_release
-                   lz_redirect_import lz_kernel_call_run)
-    target_link_options(test_support INTERFACE LINKER:--wrap=${function})
-  endforeach()
+  target_sources(test_support INTERFACE $<TARGET_OBJECTS:tsan_suppressions>)
   add_test(NAME planted_race COMMAND planted_race)
   set_tests_properties(planted_race PROPERTIES PASS_REGULAR_EXPRESSION "data race [^\n]* in lz_storage_set_bytes")
 endif()

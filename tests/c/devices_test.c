@@ -30,7 +30,7 @@ static void test_a_collective_leaves_a_result_on_each_device(void) {
 
 static const float *shard_of(const lz_output *vector, int device) {
   const lz_array *array = vector->storage->base.array;
-  return lz_buffer_host_data(array->client, array->shards[device]);
+  return array->backend->buffers->host_data(array->backend, array->shards[device]);
 }
 
 static void test_each_device_updates_its_own_shard_in_place(void) {
@@ -38,7 +38,7 @@ static void test_each_device_updates_its_own_shard_in_place(void) {
   lz_tensor tensor = lz_output_tensor(&x);
   lz_sharding reversed = {1, 2, {2}, {1, 0}}, found;
   CHECK_FAILS(lz_tensor_shard(&tensor, &reversed), LZ_INVALID_ARGUMENT, "SPMD");
-  lz_runtime_use_spmd();
+  CHECK_OK(lz_runtime_use_spmd());
   CHECK_OK(lz_tensor_shard(&tensor, &reversed));
 
   const float *tail = shard_of(&x, 0), *head = shard_of(&x, 1);
@@ -58,7 +58,10 @@ static void test_each_device_updates_its_own_shard_in_place(void) {
 
 int main(void) {
   configure_runtime();
-  test_a_collective_leaves_a_result_on_each_device();
+  for (lz_cpu_backend backend = LZ_CPU_XLA + 1; backend-- > 0;) {
+    CHECK_OK(lz_runtime_set_cpu_backend(backend));
+    test_a_collective_leaves_a_result_on_each_device();
+  }
   test_each_device_updates_its_own_shard_in_place();
   return 0;
 }

@@ -132,7 +132,7 @@ static void test_a_chain_too_long_for_xla_is_refused(void) {
 // Last, since SPMD cannot be turned off.
 static void test_spmd_is_refused(void) {
   lz_model *model = NULL;
-  lz_runtime_use_spmd();
+  CHECK_OK(lz_runtime_use_spmd());
   CHECK_FAILS(lz_model_create(&whole, 0, &model), LZ_UNIMPLEMENTED, "under SPMD");
 }
 

@@ -8,7 +8,7 @@ static lz_plan plan;
 
 static lz_value input_with_owners(lz_shape shape, int owners) {
   lz_type type = lz_type_make(LZ_F32, shape);
-  lz_array *array = lz_array_create(NULL, &type, 1);
+  lz_array *array = lz_array_create(NULL, &type);
   array->owners = owners;
   lz_value value = lz_graph_input(&graph, array);
   lz_array_release(array);
@@ -40,7 +40,7 @@ static void test_rules_refuse_what_xla_would_not_take(void) {
   check_refused(lz_matmul(x, x), "matmul");
   check_refused(lz_reshape(x, LZ_SHAPE(7)), "reshape");
   check_refused(lz_transpose(x, LZ_SHAPE(1, 1)), "does not permute");
-  check_refused(lz_slice_along(x, 1, 2, 2), "window");
+  check_refused(lz_slice_along(x, 1, 2, 2), "slice");
   check_refused(lz_sum(x, lz_axis(2)), "reduce");
   check_refused(lz_gather(x, lz_zeros(&graph, LZ_I64, LZ_SHAPE(4, 2)), lz_axis(0)), "gather");
   check_refused(lz_conv(image, input(LZ_SHAPE(2, 3, 1, 1)), &(lz_conv_attrs){1, {1, 1}, {0}, {1, 1}}),

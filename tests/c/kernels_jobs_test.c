@@ -29,13 +29,19 @@ static void test_each_task_runs_once_with_its_own_scratch(const lz_cpu *cpu) {
   for (int64_t task = 0; task < tasks; task++) CHECK(t.runs[task] == 1);
 }
 
-static bool refuse(void *pool, void (*run)(void *), void *argument) {
-  (void)pool, (void)run, (void)argument;
-  return false;
+static void put_off(void *out_errand, lz_errand *errand, int64_t count) {
+  (void)count;
+  *(lz_errand **)out_errand = errand;
 }
 
 static void test_the_caller_takes_over_from_absent_helpers(const lz_cpu *cpu) {
-  test_each_task_runs_once_with_its_own_scratch(&(lz_cpu){cpu->simd, random_int(2, 70), refuse, NULL});
+  const int64_t threads = random_int(2, 70);
+  tally t = {0, test_alloc(threads, sizeof(atomic_int))};
+  lz_errand *errand = NULL;
+  CHECK(lz_cpu_run(&(lz_cpu){cpu->simd, threads, put_off, (void *)&errand},
+                   &(lz_tasks){threads, 1e9, 0, count_task, &t}));
+  for (int64_t late = 1; late < threads; late++) errand->run(errand);
+  for (int64_t task = 0; task < threads; task++) CHECK(t.runs[task] == 1);
 }
 
 int main(void) {

@@ -3,7 +3,6 @@
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
-#include <xla/ffi/api/c_api.h>
 
 #include "api/runtime.h"
 #include "device.h"
@@ -27,29 +26,32 @@ static lz_device *first_device(void) {
   return device;
 }
 
-// A kernel that waits for the gate, and then fails.
-static XLA_FFI_Error *fail_after_gate(XLA_FFI_CallFrame *frame) {
-  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
-    metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, 0, 1};
-    metadata->traits = 0;
-    return NULL;
-  }
-  while (!gate_is_open) usleep(1000);
-  return frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
-      XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, "planned", XLA_FFI_Error_Code_INTERNAL});
-}
-
-// A pending vector that the named kernel computes.
-static lz_output from_kernel(const char *name) {
+// A pending vector that calls a kernel, which XLA has no form for.
+static lz_output uncompilable(void) {
   lz_output vector = upload_vector((float[]){0, 0}, 2);
   lz_tensor tensor = lz_output_tensor(&vector);
   lz_device_lock(first_device());
   lz_value x = lz_tensor_read(&tensor);
-  lz_tensor_write(&tensor,
-                  lz_kernel(lz_graph_of(x), name, &x, 1, x->type, 1, &(int64_t){0}, sizeof(int64_t)));
+  lz_tensor_write(
+      &tensor, lz_graph_add(lz_graph_of(x),
+                            &(lz_node_spec){LZ_KERNEL, &x, 1, LZ_ATTRS((int64_t){0}), LZ_DECLARE(*x->type)}));
   lz_device_unlock(first_device());
   return vector;
+}
+
+static lz_status (*real_launch)(lz_backend *self, lz_run *run);
+
+// Stands in for one launch.
+static lz_status fail_after_gate(lz_backend *self, lz_run *run) {
+  (void)run;
+  while (!gate_is_open) usleep(1000);
+  self->launch = real_launch;
+  return lz_status_create(LZ_INTERNAL, "planned");
+}
+
+static const void *address_of(const lz_output *vector) {
+  const lz_array *array = vector->storage->base.array;
+  return array->backend->buffers->host_data(array->backend, array->shards[0]);
 }
 
 static lz_status try_read(const lz_output *vector) {
@@ -93,12 +95,24 @@ static void test_a_steady_step_compiles_once_and_asks_for_no_line(void) {
   CHECK(metric_count("ExecuteTime") == 5);  // Nobody wanted that result.
 }
 
+static void test_new_shapes_ask_for_no_line(void) {
+  int64_t compiles = metric_count("CompileTime");
+  line_requests = 0;
+  for (int count = 1; count <= 4; count++) {
+    lz_output x = upload_vector((float[]){1, 2, 3, 4}, count);
+    call_in_place("mul", tensor_arg(&x), number_arg(2));
+    CHECK_OK(lz_device_end_step(0));
+    lz_storage_release(x.storage);
+  }
+  CHECK(line_requests == 0 && metric_count("CompileTime") == compiles + 4);
+}
+
 static void test_a_donated_buffer_is_reused(void) {
   lz_output x = upload_vector((float[]){1, 2, 3}, 3);
-  const void *before = lz_buffer_host_data(first_device()->client, x.storage->base.array->shards[0]);
+  const void *before = address_of(&x);
   call_in_place("mul", tensor_arg(&x), number_arg(2));
   CHECK(read_element(&x, 1) == 4);
-  CHECK(lz_buffer_host_data(first_device()->client, x.storage->base.array->shards[0]) == before);
+  CHECK(address_of(&x) == before);
   lz_storage_release(x.storage);
 }
 
@@ -119,11 +133,11 @@ static void test_a_long_chain_is_cut_into_chunks_that_repeat(void) {
 
 static void test_a_failed_compile_loses_nothing(void) {
   lz_output weight = upload_vector((float[]){1, 2}, 2), other = upload_vector((float[]){5, 6}, 2);
-  lz_output broken = from_kernel("no_such_kernel");
+  lz_output broken = uncompilable();
   call_in_place("mul", tensor_arg(&weight), number_arg(3));
   call_in_place("mul", tensor_arg(&other), number_arg(2));
   CHECK_FAILS(lz_device_end_step(0), LZ_INTERNAL, "did not compile");
-  CHECK_FAILS(try_read(&broken), LZ_INTERNAL, "no_such_kernel");
+  CHECK_FAILS(try_read(&broken), LZ_INTERNAL, "the CPU's kernels");
   CHECK(read_element(&weight, 1) == 6);
   lz_storage_release(broken.storage);
   CHECK_OK(lz_device_end_step(0));
@@ -132,9 +146,13 @@ static void test_a_failed_compile_loses_nothing(void) {
   lz_storage_release(other.storage);
 }
 
-static void test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs(void) {
-  CHECK_OK(lz_client_register_handler(first_device()->client, "fail_after_gate", (void *)fail_after_gate));
-  lz_output bystander = upload_vector((float[]){1, 2}, 2), poisoned = from_kernel("fail_after_gate");
+static void test_a_run_is_asynchronous_and_its_failure_is_undone(void) {
+  lz_backend *backend = first_device()->recording.backend;
+  real_launch = backend->launch;
+  backend->launch = fail_after_gate;
+  lz_output bystander = upload_vector((float[]){1, 2}, 2), weight = upload_vector((float[]){3, 4}, 2);
+  lz_output poisoned = call_binary("add", tensor_arg(&bystander), tensor_arg(&weight));
+  call_in_place("mul", tensor_arg(&weight), number_arg(2));
   CHECK_OK(lz_device_end_step(0));
   CHECK(read_element(&bystander, 1) == 2);
   lz_output derived = call_binary("mul", tensor_arg(&poisoned), number_arg(2));
@@ -147,7 +165,8 @@ static void test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs(v
   gate_is_open = true;
   CHECK_FAILS(lz_device_wait(0), LZ_INTERNAL, "planned");
   CHECK_FAILS(try_read(&poisoned), LZ_INTERNAL, "planned");
-  CHECK_FAILS(try_read(&derived), LZ_INTERNAL, "earlier step that failed");
+  CHECK_FAILS(try_read(&derived), LZ_INTERNAL, "planned");
+  CHECK(read_element(&weight, 1) == 4);
 
   lz_outputs outputs = {0};
   lz_request request = {(lz_arg[]){tensor_arg(&bystander), tensor_arg(&poisoned)}, 2, LZ_FORM_IN_PLACE};
@@ -157,6 +176,7 @@ static void test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs(v
   lz_storage_release(bystander.storage);
   lz_storage_release(poisoned.storage);
   lz_storage_release(derived.storage);
+  lz_storage_release(weight.storage);
 }
 
 static void test_bad_tensors_are_refused(void) {
@@ -228,14 +248,20 @@ static void test_a_forked_child_is_refused(void) {
 int main(void) {
   lz_runtime_set_host(&(lz_host){user_line, interrupted});
   test_starting_needs_a_plugin();
+  CHECK_OK(lz_runtime_set_cpu_backend(LZ_CPU_XLA));
   test_a_steady_step_compiles_once_and_asks_for_no_line();
   test_a_donated_buffer_is_reused();
   test_a_long_chain_is_cut_into_chunks_that_repeat();
   test_a_failed_compile_loses_nothing();
-  test_a_run_is_asynchronous_and_its_failure_spoils_only_its_outputs();
+  test_a_run_is_asynchronous_and_its_failure_is_undone();
   test_bad_tensors_are_refused();
   test_sizes_past_the_limits_are_refused();
   test_a_forked_child_is_refused();
+  test_threads_share_a_device();
+
+  CHECK_OK(lz_runtime_set_cpu_backend(LZ_CPU_EXECUTOR));
+  test_new_shapes_ask_for_no_line();
+  test_a_donated_buffer_is_reused();
   test_threads_share_a_device();
   return 0;
 }

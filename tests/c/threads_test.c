@@ -1,16 +1,18 @@
 // Threads that record, read, free and end steps at once, on two devices. `make test-threads` runs this under
-// ThreadSanitizer. Each mixture of the threads' work is a program to compile, so the rounds are few.
+// ThreadSanitizer. On XLA each mixture of the threads' work is a program to compile, so there the rounds are
+// few.
 #include <stdlib.h>
 
 #include "api/runtime.h"
 #include "device.h"
 
-// A product of this side is shared among XLA's threads, and its buffers go through the block cache.
-enum { kWorkers = 4, kRounds = 12, kSide = 256, kLength = 8 };
+// A product of this side is shared among the pool's threads, and its buffers are kept for reuse.
+enum { kWorkers = 4, kSide = 256, kLength = 8 };
 
 static lz_output shared_ones, tally, slots;  // On device 0. All workers read the first, and write the others.
 static _Atomic(lz_storage *) handed_over;
 static atomic_int finished_workers;
+static int rounds;
 
 static lz_output upload_filled(int device, int64_t rows, int64_t columns, float value) {
   lz_output matrix = {NULL,        LZ_F32, 2, rows * columns * (int64_t)sizeof(float), {rows, columns},
@@ -55,7 +57,7 @@ static void use_shared_tensors(int worker, int round) {
 
 static void *work(void *context) {
   int worker = *(const int *)context;
-  for (int round = 1; round <= kRounds; round++) {
+  for (int round = 1; round <= rounds; round++) {
     use_own_tensors(worker % 2, (float)(worker + round));
     use_shared_tensors(worker, round);
   }
@@ -81,7 +83,10 @@ static void look_on(int turn) {
   if (turn == 20) lz_runtime_forget_programs();
 }
 
-static void test_threads_record_read_and_free_at_once(void) {
+static void test_threads_record_read_and_free_at_once(lz_cpu_backend backend) {
+  CHECK_OK(lz_runtime_set_cpu_backend(backend));
+  rounds = backend == LZ_CPU_XLA ? 6 : 16;
+  finished_workers = 0;
   shared_ones = upload_filled(0, 1, kLength, 1);
   tally = upload_filled(0, 1, kLength, 0);
   slots = upload_filled(0, 1, kWorkers, 0);
@@ -95,8 +100,8 @@ static void test_threads_record_read_and_free_at_once(void) {
   for (int turn = 0; finished_workers < kWorkers; turn++) look_on(turn);
   for (int i = 0; i < kWorkers; i++) CHECK(pthread_join(threads[i], NULL) == 0);
 
-  CHECK(read_element(&tally, kLength - 1) == kWorkers * kRounds);
-  lz_storage_release(handed_over);
+  CHECK(read_element(&tally, kLength - 1) == (float)(kWorkers * rounds));
+  hand_over((lz_output){0});
   lz_storage_release(shared_ones.storage);
   lz_storage_release(tally.storage);
   lz_storage_release(slots.storage);
@@ -118,6 +123,7 @@ static void test_threads_start_the_runtime_at_once(void) {
 int main(void) {
   configure_runtime();
   test_threads_start_the_runtime_at_once();
-  test_threads_record_read_and_free_at_once();
+  test_threads_record_read_and_free_at_once(LZ_CPU_EXECUTOR);
+  test_threads_record_read_and_free_at_once(LZ_CPU_XLA);
   return 0;
 }

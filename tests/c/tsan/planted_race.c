@@ -1,5 +1,5 @@
 // Two threads change a storage without its device's lock, beside a live plugin. The test passes only if
-// ThreadSanitizer reports that, so it fails if the suppressions or the stated orders come to hide too much.
+// ThreadSanitizer reports that, so it fails if the suppressions  come to hide too much.
 #include <sched.h>
 
 #include "../device.h"
