@@ -51,10 +51,7 @@ void lz_expand_conv_grad_input(const lz_node *node, const lz_value *operands, lz
     general.input_dilation[i] = conv->stride[i];
     general.slides[i] = (lz_slide){size, 1, conv->dilation[i], at_least_zero(low), at_least_zero(high)};
     kept[2 + i] = (lz_bounds){at_least_zero(-low), length, 1};
-    // XLA takes exactly this window for a batch dimension in disguise, and may then abort.
-    bool looks_batched = size == 2 && conv->stride[i] == 2 && conv->dilation[i] == 1 && low <= 0 && high <= 0;
-    general.slides[i].pad_high += looks_batched;
-    crops |= low < 0 || high < 0 || looks_batched;
+    crops |= low < 0 || high < 0;
   }
   lz_value mirrored = lz_reverse(swap_channels(weight, conv->groups), lz_axes_range(2, shape.rank));
   lz_value result = lz_general_conv(grad, mirrored, &general);

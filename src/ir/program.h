@@ -56,17 +56,7 @@ typedef bool (*lz_rewrite_rule)(lz_rewriter *rewriter, const lz_node *node, cons
 LZ_MUST_USE lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, void *context,
                                          lz_program **out_program);
 
-// Keeps each product from being fused with a sum that reads it. Gives NULL if there is none.
-LZ_MUST_USE lz_status lz_program_round_products(const lz_program *source, bool also_float64,
-                                                lz_program **out_program);
-
 // The rule that replaces each composite node by its plain form.
 bool lz_expand(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands, lz_value *out_results);
-// The rule that keeps XLA's CPU backend from spreading a NaN across groups, or losing digits in a long sum.
-bool lz_guard_cpu(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
-                  lz_value *out_results);
-// The rule that makes an expanded program safe to partition.
-bool lz_guard_partitioner(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
-                          lz_value *out_results);
 
 #endif  // LZ_IR_PROGRAM_H_

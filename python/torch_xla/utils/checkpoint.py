@@ -9,7 +9,6 @@ import torch.utils.checkpoint
 def checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **kwargs: Any) -> Any:
     """`torch.utils.checkpoint.checkpoint`, which replays the device's random numbers and autocast.
 
-    Where the forward and the backward pass are in one step, XLA may merge the recomputation with the
-    original, and then no memory is saved.
+    The two are the same here: for XLA, a pass finds each recomputation and puts a barrier before it.
     """
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)

@@ -1,34 +1,78 @@
 #include "backends/xla/lower.h"
 
+#include "backends/xla/passes/checkpoints.h"
 #include "backends/xla/passes/cuda.h"
+#include "backends/xla/passes/guards.h"
 #include "backends/xla/passes/in_place.h"
 #include "backends/xla/passes/tpu.h"
 #include "backends/xla/stablehlo/print.h"
 
-static bool expand_or_guard(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
-                            lz_value *out_results) {
-  return lz_expand(rewriter, node, operands, out_results) ||
-         lz_guard_lone_scatter(rewriter, node, operands, out_results);
+// Gives NULL if it has nothing to change.
+typedef lz_status pass(const lz_program *source, lz_program **out_program);
+
+#define RULE_AS_PASS(name, rule) \
+  static lz_status name(const lz_program *source, lz_program **out_program) { \
+    return lz_program_rewrite(source, rule, NULL, out_program); \
+  }
+RULE_AS_PASS(prune, NULL)
+RULE_AS_PASS(expand, lz_expand)
+RULE_AS_PASS(guard_simplifier, lz_guard_simplifier)
+RULE_AS_PASS(guard_cpu, lz_guard_cpu)
+RULE_AS_PASS(guard_tpu, lz_guard_tpu)
+#undef RULE_AS_PASS
+
+static lz_status round_products(const lz_program *source, lz_program **out_program) {
+  return lz_program_round_products(source, /*also_float64=*/true, out_program);
 }
 
+// A TPU emulates float64, so it has no instruction to fuse that into.
+static lz_status round_float32_products(const lz_program *source, lz_program **out_program) {
+  return lz_program_round_products(source, /*also_float64=*/false, out_program);
+}
+
+static lz_status guard_partitioner(const lz_program *source, lz_program **out_program) {
+  if (!source->assignment.is_partitioned) return NULL;
+  return lz_program_rewrite(source, lz_guard_partitioner, NULL, out_program);
+}
+
+enum {
+  kCpu = 1 << LZ_TARGET_XLA_CPU | 1 << LZ_TARGET_PORTABLE,  // Portable text may come to run there.
+  kCuda = 1 << LZ_TARGET_CUDA,
+  kTpu = 1 << LZ_TARGET_TPU,
+  kAll = kCpu | kCuda | kTpu,
+};
+
+// In order, each with the targets that need it.
+static const struct {
+  pass *run;
+  int targets;
+} kPasses[] = {
+    {prune, kAll},
+    {lz_program_delay_recomputations, kAll},
+    {lz_cuda_place, kCuda},
+    {expand, kAll},
+    {guard_simplifier, kAll},
+    {lz_program_guard_updates, kCpu},
+    {round_products, kCpu | kCuda},
+    {round_float32_products, kTpu},
+    {guard_cpu, kCpu},
+    {guard_tpu, kTpu},
+    {guard_partitioner, kAll},
+    {prune, kAll},
+};
+
 lz_status lz_program_lower(const lz_program *program, lz_target target, char **out_text) {
-  lz_program *placed = NULL, *expanded = NULL, *rounded = NULL, *guarded = NULL, *pruned = NULL;
-  lz_status status = target == LZ_TARGET_CUDA ? lz_cuda_place(program, &placed) : NULL;
-  if (!status) status = lz_program_rewrite(placed ? placed : program, expand_or_guard, NULL, &expanded);
-  // A TPU emulates float64, so it has no instruction to fuse that into.
-  if (!status)
-    status = lz_program_round_products(expanded, /*also_float64=*/target != LZ_TARGET_TPU, &rounded);
-  const lz_program *plain = rounded ? rounded : expanded;
-  lz_rewrite_rule guard = target == LZ_TARGET_TPU ? lz_guard_tpu : lz_guard_cpu;
-  if (!status && target != LZ_TARGET_CUDA) status = lz_program_rewrite(plain, guard, NULL, &guarded);
-  lz_rewrite_rule last_rule = program->assignment.is_partitioned ? lz_guard_partitioner : NULL;
-  if (!status) status = lz_program_rewrite(guarded ? guarded : plain, last_rule, NULL, &pruned);
-  if (!status) status = lz_program_verify(pruned);
-  if (!status) status = lz_program_print(pruned, target, out_text);
-  lz_program_release(placed);
-  lz_program_release(expanded);
-  lz_program_release(rounded);
-  lz_program_release(guarded);
-  lz_program_release(pruned);
+  lz_program *latest = NULL;
+  lz_status status = NULL;
+  for (int i = 0; i < LZ_COUNT_OF(kPasses) && !status; i++) {
+    lz_program *next = NULL;
+    if (kPasses[i].targets >> target & 1) status = kPasses[i].run(program, &next);
+    if (!next) continue;
+    lz_program_release(latest);
+    program = latest = next;
+  }
+  if (!status) status = lz_program_verify(program);
+  if (!status) status = lz_program_print(program, target, out_text);
+  lz_program_release(latest);
   return status;
 }

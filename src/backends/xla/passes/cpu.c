@@ -1,8 +1,8 @@
-// Other forms for the nodes whose results XLA's CPU backend would spoil.
+// Other forms for the nodes that XLA's CPU backend would spoil.
 #include <math.h>
 
+#include "backends/xla/passes/guards.h"
 #include "ir/build.h"
-#include "ir/program.h"
 
 // ---- Grouped convolutions, which it fills with zeros between the groups. Zero times NaN is NaN. ----
 
@@ -60,9 +60,37 @@ static lz_value sum_by_dimensions(const lz_node *node, lz_value x) {
   return x;
 }
 
+// ---- Barriers, which it removes before it schedules. It then runs each node as early as it can. ----
+
+// False, which XLA cannot tell before it has computed `awaited`.
+static lz_value false_after(lz_value awaited) {
+  lz_bounds corner[LZ_MAX_RANK];
+  for (int i = 0; i < lz_rank(awaited); i++) corner[i] = (lz_bounds){0, 1, 1};
+  lz_value x = lz_convert(lz_reshape(lz_slice(awaited, corner, NULL), LZ_SCALAR_SHAPE), LZ_F32);
+  return lz_and(lz_lt(x, lz_const_like(x, 0)), lz_gt(lz_floor(x), lz_const_like(x, 0)));
+}
+
+// Makes the other results depend on the last. That takes a copy, which weights are spared if anything is not.
+static bool enforce_barrier(const lz_node *node, const lz_value *operands, lz_value *out_results) {
+  const int last = node->operand_count - 1;
+  if (lz_count(operands[last]) == 0) return false;
+  bool has_computed = false;
+  for (int i = 0; i < last; i++) has_computed |= !lz_node_has(operands[i]->node, LZ_PRIM_PARAMETER);
+  lz_graph *graph = lz_graph_of(operands[0]);
+  lz_value results = lz_graph_add_like(graph, node, operands);
+  if (graph->error) return true;
+  lz_value never = false_after(results + last);
+  for (int i = 0; i <= last; i++) {
+    const bool stays = i == last || (has_computed && lz_node_has(operands[i]->node, LZ_PRIM_PARAMETER));
+    out_results[i] = stays ? results + i : lz_select(never, lz_const_like(results + i, 0), results + i);
+  }
+  return true;
+}
+
 bool lz_guard_cpu(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                   lz_value *out_results) {
   (void)rewriter;
+  if (node->prim == LZ_BARRIER) return enforce_barrier(node, operands, out_results);
   if (!lz_is(node->results, LZ_KIND_INEXACT)) return false;
   if (node->prim == LZ_GENERAL_CONV) *out_results = convolve_in_groups(node, operands[0], operands[1]);
   if (node->prim == LZ_REDUCE) *out_results = sum_by_dimensions(node, operands[0]);

@@ -6,11 +6,8 @@
 
 #include "ir/program.h"
 
-// For a SLICE_UPDATE or a SCATTER, with these operands: false if that loop could read what it has written.
-bool lz_may_update_in_place(const lz_node *write, const lz_value *operands);
-// The rule for a scatter to one place, which XLA would turn into such an update. It gets a second place, out
-// of range.
-bool lz_guard_lone_scatter(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
-                           lz_value *out_results);
+// Gives another form to each slice update whose loop could do so, and to each such scatter to one place,
+// which XLA would turn into a slice update. Gives NULL if there is none.
+LZ_MUST_USE lz_status lz_program_guard_updates(const lz_program *source, lz_program **out_program);
 
 #endif  // LZ_BACKENDS_XLA_PASSES_IN_PLACE_H_

@@ -1,6 +1,6 @@
 // Keeps XLA's partitioner from the splits that it gets wrong.
+#include "backends/xla/passes/guards.h"
 #include "ir/build.h"
-#include "ir/program.h"
 
 static lz_value split_among_all(lz_value x, int dim, int device_count) {
   lz_sharding sharding = {lz_rank(x), device_count};

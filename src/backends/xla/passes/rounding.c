@@ -3,8 +3,8 @@
 // in the last place, whose exp overflows if x * s is large. So a product that a sum reads is rounded first.
 #include <stdlib.h>
 
+#include "backends/xla/passes/guards.h"
 #include "ir/build.h"
-#include "ir/program.h"
 
 // Whether a compiler can see a product through the node, and fuse it with the node's reader.
 static bool is_transparent(const lz_node *node) {
@@ -58,6 +58,8 @@ lz_status lz_program_round_products(const lz_program *source, bool also_float64,
     int id = node->results->id;
     is_rounded[id] = is_summed[id] && is_product(node, also_float64);
     has_product |= is_rounded[id];
+    for (int j = 0; node->prim == LZ_BARRIER && j < node->operand_count; j++)
+      is_summed[node->operands[j]->id] |= is_summed[id + j];
     if (node->prim != LZ_ADD && node->prim != LZ_SUB && !(is_summed[id] && is_transparent(node))) continue;
     for (int j = 0; j < node->operand_count; j++)
       is_summed[node->operands[j]->id] |= lz_is(node->operands[j], LZ_KIND_FLOAT);

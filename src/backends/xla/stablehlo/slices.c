@@ -1,5 +1,4 @@
 // A slice is one node, but StableHLO has a different op for each kind of it.
-#include "backends/xla/passes/in_place.h"
 #include "backends/xla/stablehlo/writer.h"
 
 static int add_operands(const lz_node *node, lz_ssa *out_operands) {
@@ -49,10 +48,6 @@ static lz_ssa write_surrounded(lz_writer *writer, const lz_node *node, lz_ssa in
   lz_shape shape = lz_shape_of(node->results);
   lz_ssa result = lz_ssa_new(writer, inside.type.dtype, shape),
          zero = lz_write_scalar(writer, inside.type.dtype, lz_scalar_int(0));
-  if (node->operand_count > 2) {
-    write_update_slice(writer, node, result, lz_write_spread(writer, zero, shape), inside);
-    return result;
-  }
   lz_padding padding[LZ_MAX_RANK];
   for (int i = 0; i < shape.rank; i++)
     padding[i] = (lz_padding){bounds[i].start, shape.dims[i] - lz_bounds_end(bounds[i]), bounds[i].step - 1};
@@ -66,11 +61,11 @@ void lz_write_slice_update(lz_writer *writer, const lz_node *node) {
          result = lz_ssa_of(node->results);
   bool has_step = false;
   for (int i = 0; i < x.type.shape.rank; i++) has_step |= bounds[i].step > 1;
-  if (!has_step && lz_may_update_in_place(node, node->operands)) {
+  if (!has_step) {
     write_update_slice(writer, node, result, x, update);
     return;
   }
-  // Otherwise the update is spread out to the full shape and chosen by a mask.
+  // StableHLO's update has no steps, so this one is spread out to the full shape and chosen by a mask.
   lz_ssa spread = write_surrounded(writer, node, update),
          yes = lz_write_spread(writer, lz_write_scalar(writer, LZ_BOOL, lz_scalar_int(1)), update.type.shape),
          mask = write_surrounded(writer, node, yes);

@@ -1,0 +1,49 @@
+"""A workaround for one target's compiler applies to that target alone. Portable text may run on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import randn
+
+import lazuli.runtime
+
+
+def shifted(x):
+    x[1:] = x[:-1].clone()
+    return x
+
+
+def flipped_row(x):
+    x[torch.tensor([2]).to("xla")] = x[2:3].flip(1)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("compute", "sign_of_guard"),
+    [
+        (lambda x: shifted(x.t()), "stablehlo.pad"),
+        (flipped_row, "(tensor<100x6xf32>, tensor<2x1x"),
+        (torch.sum, "stablehlo.subtract"),
+    ],
+)
+def test_only_the_cpu_gets_its_guards(compute, sign_of_guard):
+    result = [compute(randn(100, 6).to("xla"))]
+    assert sign_of_guard in lazuli.runtime.stablehlo(result)
+    assert sign_of_guard not in lazuli.runtime.stablehlo(result, cuda=True)
+    assert sign_of_guard not in lazuli.runtime.stablehlo(result, tpu=True)
+
+
+@pytest.mark.parametrize("target", [{}, {"cuda": True}, {"tpu": True}])
+def test_every_target_is_spared_the_window_that_aborts_the_simplifier(target):
+    result = F.conv_transpose1d(randn(1, 2, 5).to("xla"), randn(2, 3, 2).to("xla"), stride=2, padding=1)
+    assert "-> (tensor<1x3x9xf32>)" in lazuli.runtime.stablehlo([result], **target)
+
+
+@pytest.mark.parametrize(("reads_itself", "is_guarded"), [(False, False), (True, True)])
+def test_an_update_is_judged_rightly_at_the_end_of_a_long_chain(reads_itself, is_guarded):
+    cache = randn(8, 6).to("xla")
+    update = cache.flip(0)[:, :2] if reads_itself else randn(8, 2).to("xla")
+    for _ in range(1100):
+        update = update.sin()
+    cache[:, 1:3] = update
+    assert ("dynamic_update_slice" not in lazuli.runtime.stablehlo([cache])) == is_guarded
