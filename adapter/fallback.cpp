@@ -1,10 +1,12 @@
 // What runs when the core has no row for a call, or declines it.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 
 #include <random>
+#include <set>
 
 #include "adapter.h"
 
@@ -24,10 +26,40 @@ at::Generator draw_cpu_generator(lz_generator &stream) {
   return generator;
 }
 
-// Every byte from a CPU tensor's first element to its last.
-std::string_view spanned_bytes(const at::Tensor &host) {
-  return {static_cast<const char *>(host.const_data_ptr()),
-          at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize())};
+// Of every byte from a CPU tensor's first element to its last.
+size_t checksum(const at::Tensor &host) {
+  return std::hash<std::string_view>()(
+      {static_cast<const char *>(host.const_data_ptr()),
+       at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize())});
+}
+
+// Below this many bytes, a copy costs less than sharing does.
+constexpr size_t kLeastShared = 64 << 10;
+
+// A CPU storage that has the tensor's elements where they already lie, and must not be written; or none.
+c10::Storage lend(const at::Tensor &tensor) {
+  const lz_tensor described = core_tensor(tensor);
+  const void *first = nullptr;
+  lz_storage *owner = nullptr;
+  if (tensor.nbytes() < kLeastShared || is_declined(lz_tensor_lend_to_host(&described, &first, &owner)))
+    return {};
+  char *start =
+      static_cast<char *>(const_cast<void *>(first)) - tensor.storage_offset() * tensor.element_size();
+  const auto release = [](void *storage) { lz_storage_release(static_cast<lz_storage *>(storage)); };
+  return {{}, tensor.storage().nbytes(), c10::DataPtr(start, owner, release, at::kCPU)};
+}
+
+// Like an upload, but the core may keep the memory of `host`, which nobody must write from here on.
+void hand_over(const at::Tensor &tensor, const at::Tensor &host) {
+  const c10::Storage &memory = host.storage();
+  const lz_tensor described = core_tensor(tensor);
+  const auto give_back = [](void *storage) { delete static_cast<c10::Storage *>(storage); };
+  const bool is_whole = host.is_contiguous() && host.nbytes() == memory.nbytes();
+  if (!is_whole || host.nbytes() < kLeastShared ||
+      memory.data_ptr().get_deleter() != c10::GetCPUAllocator()->raw_deleter() ||
+      is_declined(
+          lz_tensor_borrow_from_host(&described, host.const_data_ptr(), give_back, new c10::Storage(memory))))
+    upload(tensor, host);
 }
 
 // The tensor that is to `storage` what `model` is to its own.
@@ -43,11 +75,16 @@ at::Tensor view_in(c10::Storage storage, DispatchKey key, const at::Tensor &mode
 // and share storage as they do, so the kernel makes the same checks and choices as in a CPU program.
 class HostCall {
  public:
-  HostCall(const OperatorHandle &op, c10::ArrayRef<IValue> values) : op_(op), values_(values) {
-    for (const IValue &value : values) {
+  HostCall(const OperatorHandle &op, c10::ArrayRef<IValue> values)
+      : op_(op), values_(values), is_aten_(op.schema().name().starts_with("aten::")) {
+    for (size_t i = 0; i < values.size(); i++) {
+      const IValue &value = values[i];
+      const c10::Argument &argument = op.schema().arguments()[i];
       if (value.isDevice() && value.toDevice().is_xla()) device_ = resolve_device(value.toDevice());
       map_tensors(value, [&](const at::Tensor &tensor) {
         if (!device_ && tensor.is_xla()) device_ = tensor.device();
+        if (tensor.is_xla() && (is_written(argument) || may_hide_a_write(argument)))
+          writable_.insert(tensor.storage().unsafeGetStorageImpl());
         return tensor;
       });
     }
@@ -59,7 +96,7 @@ class HostCall {
     for (size_t i = 0; i < values_.size(); i++)
       stack.push_back(to_host(op_.schema().arguments()[i], values_[i]));
     for (Mirror &mirror : mirrors_) {
-      if (!mirror.is_written) mirror.bytes_before = spanned_bytes(mirror.host);
+      if (mirror.is_watched && !mirror.is_written) mirror.checksum_before = checksum(mirror.host);
     }
     call_cpu_kernel(stack);
     for (const Mirror &mirror : mirrors_) write_back(mirror);
@@ -74,9 +111,21 @@ class HostCall {
  private:
   struct Mirror {
     at::Tensor original, host;
-    bool is_written = false;
-    std::string bytes_before;
+    bool is_loaded = false, is_written = false, is_watched = false;
+    size_t checksum_before = 0;
   };
+
+  // ATen's schemas hide only the writes of batch norm to its statistics. Anyone else's could hide any.
+  bool may_hide_a_write(const c10::Argument &argument) const {
+    return !is_aten_ || argument.name().starts_with("running_");
+  }
+
+  bool is_only_written(const c10::Argument &argument) const {
+    static const std::set<std::string> fills = {"aten::bernoulli_", "aten::cauchy_",     "aten::exponential_",
+                                                "aten::geometric_", "aten::log_normal_", "aten::normal_",
+                                                "aten::random_",    "aten::uniform_"};
+    return argument.is_out() || (is_written(argument) && fills.contains(op_.schema().name()));
+  }
 
   IValue to_host(const c10::Argument &argument, const IValue &value) {
     const c10::TypePtr type = declared_type(argument);
@@ -95,20 +144,27 @@ class HostCall {
     });
   }
 
+  Mirror make_mirror(const at::Tensor &tensor) {
+    c10::StorageImpl *const source = tensor.storage().unsafeGetStorageImpl();
+    if (c10::Storage lent = writable_.contains(source) ? c10::Storage() : lend(tensor))
+      return {.original = tensor, .host = view_in(lent, DispatchKey::CPU, tensor), .is_loaded = true};
+    c10::Storage &storage = storages_[source];
+    // Only the pages that the arguments cover are ever touched.
+    if (!storage) storage = c10::Storage({}, tensor.storage().sym_nbytes(), c10::GetCPUAllocator(), true);
+    return {.original = tensor, .host = view_in(storage, DispatchKey::CPU, tensor)};
+  }
+
   at::Tensor mirror(const at::Tensor &tensor, const c10::Argument &argument) {
     auto found =
         std::ranges::find_if(mirrors_, [&](const Mirror &known) { return known.original.is_same(tensor); });
     if (found == mirrors_.end()) {
-      // An `out=` tensor is not downloaded, so nothing else would notice that its storage has been freed.
-      if (argument.is_out()) reshape_in_place(tensor, tensor.sizes(), tensor.strides());
-      c10::Storage &storage = storages_[tensor.storage().unsafeGetStorageImpl()];
-      // Only the pages that the arguments cover are ever touched.
-      if (!storage) storage = c10::Storage({}, tensor.storage().sym_nbytes(), c10::GetCPUAllocator(), true);
-      const at::Tensor host = view_in(storage, DispatchKey::CPU, tensor);
-      if (!argument.is_out()) download(tensor, host);
-      found = mirrors_.insert(found, {tensor, host});
+      // Without a download, nothing else would notice that its storage has been freed.
+      if (is_only_written(argument)) reshape_in_place(tensor, tensor.sizes(), tensor.strides());
+      found = mirrors_.insert(found, make_mirror(tensor));
     }
+    if (!is_only_written(argument) && !std::exchange(found->is_loaded, true)) download(tensor, found->host);
     found->is_written |= is_written(argument);
+    found->is_watched |= may_hide_a_write(argument);
     return found->host;
   }
 
@@ -123,19 +179,19 @@ class HostCall {
     op_.redispatchBoxed(cpu, &stack);
   }
 
-  // A schema can hide a write, as native_batch_norm's does for the running statistics, so bytes are compared.
   void write_back(const Mirror &mirror) {
-    const auto &[original, host, is_written, bytes_before] = mirror;
+    const at::Tensor &original = mirror.original, &host = mirror.host;
     const auto writes_same_storage = [&](const Mirror &other) {
       return other.is_written && other.host.is_alias_of(mirror.host);
     };
-    if (!is_written &&
-        (std::ranges::any_of(mirrors_, writes_same_storage) || spanned_bytes(host) == bytes_before))
+    if (!mirror.is_written && (!mirror.is_watched || std::ranges::any_of(mirrors_, writes_same_storage) ||
+                               checksum(host) == mirror.checksum_before))
       return;
     reshape_in_place(original, host.sizes(), host.strides());
     original._set_conj(host.is_conj());
     original._set_neg(host.is_neg());
-    upload(original, host);
+    // Anyone else's kernel may have kept its argument.
+    (is_aten_ ? hand_over : upload)(original, host);
   }
 
   at::Tensor to_device(const at::Tensor &host) {
@@ -147,12 +203,20 @@ class HostCall {
         return view_in(mirror.original.storage(), kBackendKey, host);
     }
     core_dtype(host.scalar_type());  // Refuses a quantized result, which `to` would leave on the CPU.
-    return host.to(*device_);
+    const bool is_plain = host.layout() == at::kStrided && !host.is_nested() && host.is_cpu() &&
+                          !host.is_conj() && !host.is_neg() && !host._is_zerotensor();
+    if (!is_plain || !host.is_contiguous() || host.use_count() > 1 || host.storage().use_count() > 1)
+      return host.to(*device_);
+    const at::Tensor result = at::empty_strided(host.sizes(), host.strides(), host.options().device(device_));
+    hand_over(result, host);
+    return result;
   }
 
   const OperatorHandle &op_;
   const c10::ArrayRef<IValue> values_;
+  const bool is_aten_;
   std::optional<c10::Device> device_;
+  std::set<c10::StorageImpl *> writable_;
   std::vector<Mirror> mirrors_;
   std::unordered_map<c10::StorageImpl *, c10::Storage> storages_;
   bool has_generator_ = false;

@@ -268,6 +268,13 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_lend(const lz_tensor *tensor, const void 
 // a lock.
 LZ_API LZ_MUST_USE lz_status lz_tensor_borrow(const lz_tensor *tensor, const void *address,
                                               void (*give_back)(void *context), void *context);
+// The same two for host memory, in place of a download or an upload. They are also LZ_UNIMPLEMENTED on an
+// accelerator, and wherever sharing would take a copy. Lent elements have the tensor's own strides, and
+// borrowed ones need only be aligned to 64 bytes.
+LZ_API LZ_MUST_USE lz_status lz_tensor_lend_to_host(const lz_tensor *tensor, const void **out_address,
+                                                    lz_storage **out_owner);
+LZ_API LZ_MUST_USE lz_status lz_tensor_borrow_from_host(const lz_tensor *tensor, const void *address,
+                                                        void (*give_back)(void *context), void *context);
 
 typedef enum lz_target {
   LZ_TARGET_PORTABLE,   // Plain StableHLO, for any plugin.

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from support.harness import DEVICE, assert_matches_cpu, randn, record_fallbacks
 
 import lazuli
+import lazuli.runtime
+import torch_xla.debug.metrics as met
 from lazuli import metrics
 
 library = torch.library.Library("host_only", "DEF")
@@ -207,3 +209,84 @@ def test_an_operator_with_no_cpu_kernel_says_so():
     library.define("nowhere(Tensor x) -> Tensor")
     with pytest.raises(NotImplementedError, match="host_only::nowhere has no kernel for the xla device"):
         torch.ops.host_only.nowhere(randn(1).to("xla"))
+
+
+# ---- Large tensors, which share memory with the host where it is the device's ----
+
+LARGE = 40_000
+kept_results = []
+
+
+@cpu_operator("(Tensor x) -> Tensor")
+def keeps_its_result(x):
+    kept_results.append(x * 2)
+    return kept_results[-1]
+
+
+def uploads():
+    return (met.metric_data("TransferToDeviceTime") or [0])[0]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[1:, ::2], lambda x: x.t(), lambda x: x.t() + 1, lambda x: x.view(torch.int32)],
+)
+def test_a_large_argument_is_read_in_any_layout(view):
+    assert_matches_cpu(lambda x: view(x.neg()).unique(dim=1), randn(3, LARGE), fallback=True, grad=False)
+
+
+def test_a_large_argument_is_read_from_one_patch_or_across_several():
+    def read(x, part):
+        x[LARGE:] = part.neg()
+        return x[LARGE + 5 :].unique(), x[5:].unique()
+
+    assert_matches_cpu(read, randn(2 * LARGE), randn(LARGE), fallback=True, grad=False)
+
+
+def test_a_large_result_is_not_copied_and_can_be_updated():
+    x = randn(LARGE)
+    on_device = x.to("xla")
+    before = uploads()
+    result = on_device.unique()
+    assert uploads() - before == (lazuli.runtime.platform() != "cpu")
+    assert torch.equal(result.clone().add_(1).cpu(), x.unique() + 1)
+    assert torch.equal(result.mul_(2).cpu(), x.unique() * 2)
+
+
+def test_no_kernel_writes_memory_that_another_tensor_shares():
+    def write(x):
+        hidden, declared = x.clone(), x.clone()
+        count_secretly(x, hidden)
+        declared.mul_(2**63)
+        return hidden, declared
+
+    assert_matches_cpu(write, randn(LARGE), fallback=True, grad=False)
+
+
+def test_a_result_that_its_kernel_keeps_is_copied():
+    result = keeps_its_result(torch.ones(LARGE).to("xla"))
+    kept_results.pop().zero_()
+    assert result.min().item() == 2
+
+
+def test_batch_norms_hidden_write_is_seen():
+    def update(x, mean, variance):
+        before = mean.clone()
+        return torch.batch_norm_update_stats(x, mean, variance, 0.5), before
+
+    assert_matches_cpu(update, randn(2, LARGE), randn(LARGE), torch.ones(LARGE), fallback=True, grad=False)
+
+
+def test_a_tensor_that_is_only_filled_is_not_computed_first():
+    x, generator = randn(4).to("xla").exp(), torch.Generator().manual_seed(1)
+    steps = lazuli.runtime.step_count()
+    x.normal_(generator=generator)
+    assert lazuli.runtime.step_count() == steps
+    assert torch.equal(x.cpu(), torch.randn(4, generator=generator.manual_seed(1)))
+
+
+def test_a_filled_tensor_is_read_if_it_is_also_an_operand():
+    def draw(x):
+        return x.bernoulli_(x, generator=torch.Generator().manual_seed(1))
+
+    assert_matches_cpu(draw, torch.tensor([0.0, 1, 1, 0]), fallback=True, grad=False)

@@ -43,9 +43,32 @@ static void test_borrowed_memory_is_left_alone_and_returned_once(void) {
   lz_storage_release(x.storage);
 }
 
+static void test_host_memory_is_shared_both_ways_with_no_copy(void) {
+  static _Alignas(64) float memory[] = {5, 6, 7, 8};
+  lz_output x = upload_vector((float[]){0, 0, 0, 0}, 4);
+  lz_tensor whole = lz_output_tensor(&x), odd = {x.storage, LZ_F32, 1, (int64_t[]){2}, (int64_t[]){2}, 1};
+  returns = 0;
+  CHECK_FAILS(lz_tensor_borrow_from_host(&whole, memory + 1, count_return, &returns), LZ_UNIMPLEMENTED,
+              "share");
+  CHECK(returns == 1);
+  CHECK_OK(lz_tensor_borrow_from_host(&whole, memory, count_return, &returns));
+  const void *before = NULL, *after = NULL;
+  lz_storage *owners[2] = {0};
+  CHECK_OK(lz_tensor_lend_to_host(&odd, &before, &owners[0]));
+  CHECK(before == memory + 1);
+  call_in_place("mul", tensor_arg(&x), number_arg(2));
+  CHECK_OK(lz_tensor_lend_to_host(&odd, &after, &owners[1]));
+  call_in_place("mul", tensor_arg(&x), number_arg(2));
+  CHECK(read_element(&x, 3) == 32 && ((const float *)after)[2] == 16 && returns == 1);
+  for (int i = 0; i < 2; i++) lz_storage_release(owners[i]);
+  lz_storage_release(x.storage);
+  CHECK(returns == 2);
+}
+
 int main(void) {
   configure_runtime();
   test_lent_memory_outlives_an_update();
   test_borrowed_memory_is_left_alone_and_returned_once();
+  test_host_memory_is_shared_both_ways_with_no_copy();
   return 0;
 }
