@@ -13,20 +13,14 @@ from torch import nn
 import lazuli.runtime
 import torch_xla.utils.checkpoint
 
+pytestmark = pytest.mark.backends("xla")
+
 CHECKPOINTS = {
     "reentrant": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True),
     "not reentrant": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
     "torch_xla": torch_xla.utils.checkpoint.checkpoint,
 }
 each_checkpoint = pytest.mark.parametrize("checkpoint", CHECKPOINTS.values(), ids=CHECKPOINTS)
-
-
-@pytest.fixture
-def _on_xla():
-    before = lazuli.runtime.backend()
-    lazuli.runtime.set_cpu_backend("xla")
-    yield
-    lazuli.runtime.set_cpu_backend(before)
 
 
 def make_blocks(dropout=0.0):
@@ -59,13 +53,11 @@ def test_each_recomputation_gets_one_barrier(checkpoint, target):
 
 
 @each_checkpoint
-@pytest.mark.usefixtures("_on_xla")
 def test_the_gradients_are_right(checkpoint):
     assert_matches_cpu(gradients, make_blocks(), randn(5, 4), checkpoint, grad=False, rtol=1e-4, atol=1e-4)
 
 
 @each_checkpoint
-@pytest.mark.usefixtures("_on_xla")
 def test_dropout_is_replayed_behind_the_barrier(checkpoint):
     def run(how):
         torch.manual_seed(0)
@@ -127,4 +119,4 @@ def test_the_peak_of_memory_falls():
         idle, recomputing, keeping = train(8, again), train(8192, again), train(8192, nn.Module.__call__)
         assert recomputing - idle < (keeping - idle) / 2, (idle, recomputing, keeping)
     """
-    run_python(source, LAZULI_CPU_KERNELS=0)
+    run_python(source)

@@ -7,6 +7,8 @@ from support.harness import randn
 
 import lazuli.runtime
 
+pytestmark = pytest.mark.backends("xla")
+
 
 def shifted(x):
     x[1:] = x[:-1].clone()
@@ -39,11 +41,11 @@ def test_every_target_is_spared_the_window_that_aborts_the_simplifier(target):
     assert "-> (tensor<1x3x9xf32>)" in lazuli.runtime.stablehlo([result], **target)
 
 
-@pytest.mark.parametrize(("reads_itself", "is_guarded"), [(False, False), (True, True)])
-def test_an_update_is_judged_rightly_at_the_end_of_a_long_chain(reads_itself, is_guarded):
+@pytest.mark.parametrize("reads_itself", [False, True])
+def test_an_update_is_judged_rightly_at_the_end_of_a_long_chain(reads_itself):
     cache = randn(8, 6).to("xla")
     update = cache.flip(0)[:, :2] if reads_itself else randn(8, 2).to("xla")
     for _ in range(1100):
         update = update.sin()
     cache[:, 1:3] = update
-    assert ("dynamic_update_slice" not in lazuli.runtime.stablehlo([cache])) == is_guarded
+    assert ("dynamic_update_slice" not in lazuli.runtime.stablehlo([cache])) == reads_itself
