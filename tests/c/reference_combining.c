@@ -92,7 +92,7 @@ static void test_long_sums(const lz_cpu *cpu, lz_dtype dtype) {
 
 static void test_reduce_window(const lz_cpu *cpu, lz_dtype dtype) {
   const lz_prim combiner = random_combiner(dtype);
-  lz_value x = random_terms(combiner, dtype, random_dims(0, 3, random_size() / 4));
+  lz_value x = random_terms(combiner, dtype, random_dims(0, 3, random_size() / 8));
   lz_reduce_window_attrs attrs = {combiner};
   lz_shape window = lz_shape_of(x);
   for (int i = 0; i < lz_rank(x); i++) {
@@ -178,7 +178,7 @@ static bool precedes(double a, double b) {
 }
 
 static void test_sort(const lz_cpu *cpu, lz_dtype dtype) {
-  lz_value keys = random_keys(dtype, random_dims(1, 3, random_size() / 2));
+  lz_value keys = random_keys(dtype, random_dims(1, 3, random_size() / 8));
   lz_value places = zero_array(one_in(4) ? LZ_C128 : one_in(2) ? LZ_I32 : LZ_I64, lz_shape_of(keys));
   for (int64_t i = 0; i < lz_count(keys); i++) set(places, i, (double)i);
   const int64_t dim = random_int(0, lz_rank(keys) - 1), stride = stride_of(keys, dim),

@@ -86,7 +86,7 @@ static void test_concat(const lz_cpu *cpu, lz_dtype dtype) {
 }
 
 static void test_pad(const lz_cpu *cpu, lz_dtype dtype) {
-  lz_value x = random_values(dtype, random_dims(0, 3, random_size() / 4)),
+  lz_value x = random_values(dtype, random_dims(0, 3, random_size() / 2)),
            fill = random_values(dtype, LZ_SCALAR_SHAPE);
   lz_padding padding[LZ_MAX_RANK];
   for (int i = 0; i < lz_rank(x); i++)

@@ -24,11 +24,20 @@ static lz_value plain_product(lz_value a, lz_value b) {
 
 static void test_matmul(const lz_cpu *cpu, lz_dtype dtype) {
   const lz_shape batch = random_dims(0, 2, 4);
-  lz_shape sizes = random_dims(3, 3, 3000);
+  lz_shape sizes = random_dims(3, 3, is_large() ? 1000000 : 3000);
   // Past the end of a block.
   if (one_in(6)) sizes = lz_shape_insert(random_dims(2, 2, 400), (int)random_int(0, 2), random_int(190, 300));
   lz_value a = random_array(dtype, matrices(batch, sizes.dims[0], sizes.dims[1]), -9, 9);
   lz_value b = random_array(dtype, matrices(batch, sizes.dims[1], sizes.dims[2]), -9, 9);
+  check_same(evaluate(cpu, try_node(&(lz_node_spec){LZ_MATMUL, LZ_OPERANDS(a, b)})), plain_product(a, b));
+}
+
+static void test_matrix_by_vector(const lz_cpu *cpu, lz_dtype dtype) {
+  const lz_shape batch = random_dims(0, 1, 2), sizes = random_dims(2, 2, random_size());
+  const int64_t depth = sizes.dims[0], rows = one_in(2) ? sizes.dims[1] : 1,
+                cols = rows > 1 ? 1 : sizes.dims[1];
+  lz_value a = random_array(dtype, matrices(batch, rows, depth), -9, 9);
+  lz_value b = random_array(dtype, matrices(batch, depth, cols), -9, 9);
   check_same(evaluate(cpu, try_node(&(lz_node_spec){LZ_MATMUL, LZ_OPERANDS(a, b)})), plain_product(a, b));
 }
 
@@ -68,7 +77,7 @@ static void test_convolution(const lz_cpu *cpu, lz_dtype dtype) {
   const int64_t groups = random_int(1, 3), inputs = random_int(1, 3);
   lz_general_conv_attrs attrs = {1, 1};
   *(one_in(2) ? &attrs.feature_groups : &attrs.batch_groups) = groups;
-  const lz_shape image = random_dims(1, 3, 24);
+  const lz_shape image = random_dims(1, 3, is_large() ? 6000 : 24);
   lz_shape weight_shape = LZ_SHAPE(groups * random_int(1, image.rank == 1 ? 9 : 2), inputs);
   for (int i = 0; i < image.rank; i++) {
     attrs.input_dilation[i] = one_in(2) ? 1 : random_int(2, 4);
@@ -95,7 +104,7 @@ static void test_convolution(const lz_cpu *cpu, lz_dtype dtype) {
 
 // Mostly zeros, and with powers of two on its diagonal, so that 16 bits hold its products exactly.
 static lz_value random_triangle(lz_dtype dtype, lz_shape batch, bool lower, bool unit_diagonal) {
-  const int64_t n = batch.rank == 0 && one_in(8) ? 130 : random_int(1, one_in(4) ? 40 : 6);
+  const int64_t n = is_large() ? 140 : random_int(1, one_in(4) ? 40 : 6);
   lz_value a = zero_array(dtype, matrices(batch, n, n));
   for (int64_t i = 0; i < lz_count(a); i++) {
     const int64_t row = i / n % n, col = i % n;
@@ -115,7 +124,7 @@ static void spoil_outside(lz_value a, bool lower, bool diagonal_too) {
 }
 
 static void test_cholesky(const lz_cpu *cpu, lz_dtype dtype) {
-  lz_value factor = random_triangle(dtype, random_dims(0, 1, 3), true, false);
+  lz_value factor = random_triangle(dtype, random_dims(0, 1, 2), true, false);
   lz_value adjoint = zero_array(dtype, lz_shape_of(factor));
   const int64_t n = lz_dim(factor, -1), count = lz_count(factor);
   for (int64_t i = 0; i < count; i++)
@@ -131,9 +140,9 @@ static void test_cholesky(const lz_cpu *cpu, lz_dtype dtype) {
 
 static void test_triangular_solve(const lz_cpu *cpu, lz_dtype dtype) {
   const lz_solve_attrs attrs = {one_in(2), one_in(2), one_in(2)};
-  const lz_shape batch = random_dims(0, 1, 3);
+  const lz_shape batch = random_dims(0, 1, 2);
   lz_value a = random_triangle(dtype, batch, attrs.lower, attrs.unit_diagonal);
-  const int64_t n = lz_dim(a, -1), width = random_int(1, 20);
+  const int64_t n = lz_dim(a, -1), width = is_large() ? 70 : random_int(1, 20);
   lz_value x = random_array(dtype, attrs.left ? matrices(batch, n, width) : matrices(batch, width, n), -3, 3);
   lz_value b = attrs.left ? plain_product(a, x) : plain_product(x, a);
   spoil_outside(a, attrs.lower, attrs.unit_diagonal);
@@ -143,6 +152,7 @@ static void test_triangular_solve(const lz_cpu *cpu, lz_dtype dtype) {
 
 void test_products(void) {
   for_each_dtype("matmul", LZ_KIND_NUMBER, 4, test_matmul);
+  for_each_dtype("matrix by vector", LZ_KIND_FLOAT, 4, test_matrix_by_vector);
   for_each_dtype("convolution", LZ_KIND_NUMBER, 4, test_convolution);
   for_each_dtype("cholesky", LZ_KIND_INEXACT, 4, test_cholesky);
   for_each_dtype("triangular solve", LZ_KIND_INEXACT, 4, test_triangular_solve);

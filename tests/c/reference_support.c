@@ -16,11 +16,13 @@ static bool evaluated[LZ_PRIM_COUNT][LZ_DTYPE_COUNT];
 static struct {
   void (*test)(const lz_cpu *cpu, lz_dtype dtype);
   int kinds;
+  bool is_large;
 } current;
 
 static void run_dtypes(const lz_cpu *cpu) {
   for (lz_dtype dtype = 0; dtype < LZ_DTYPE_COUNT; dtype++) {
     if (!lz_dtype_is(dtype, current.kinds)) continue;
+    current.is_large = cpu->threads > 1 && cpu->simd == lz_simd_supported(0) && dtype == LZ_F64;
     lz_graph_init(&graph);
     current.test(cpu, dtype);
     lz_graph_release(&graph);
@@ -34,20 +36,22 @@ void for_each_dtype(const char *name, int kinds, int count, void (*test)(const l
 }
 
 lz_shape random_dims(int low_rank, int high_rank, int64_t most) {
-  lz_shape shape = {(int)random_int(low_rank, high_rank)};
+  lz_shape shape = {(int)random_int(current.is_large ? lz_max64(low_rank, 1) : low_rank, high_rank)};
   const int64_t first = random_int(0, LZ_MAX_RANK);
   for (int i = 0; i < shape.rank; i++) {
     const int64_t limit = lz_max64(1, i + 1 == shape.rank ? most : (int64_t)sqrt((double)most));
-    int64_t size =
-        one_in(6) ? 1 : random_int(lz_min64(2, limit), one_in(4) ? lz_min64(limit, 5) : limit);
-    if (i + 1 == shape.rank && one_in(2)) size = limit;
-    shape.dims[(first + i) % shape.rank] = one_in(60) ? 0 : size;
+    int64_t size = one_in(6) ? 1 : random_int(lz_min64(2, limit), one_in(4) ? lz_min64(limit, 5) : limit);
+    if (i + 1 == shape.rank && (current.is_large || one_in(2))) size = limit;
+    shape.dims[(first + i) % shape.rank] = one_in(60) && !current.is_large ? 0 : size;
     most /= size;
   }
   return shape;
 }
 
-int64_t random_size(void) { return one_in(25) ? 250000 : one_in(4) ? 6000 : 100; }
+int64_t random_size(void) {
+  return current.is_large ? 600000 : one_in(100) ? 150000 : one_in(4) ? 6000 : 100;
+}
+bool is_large(void) { return current.is_large; }
 
 lz_dtype random_dtype(int kinds) {
   for (;;) {

@@ -15,6 +15,8 @@ void for_each_dtype(const char *name, int kinds, int count, void (*test)(const l
 lz_shape random_dims(int low_rank, int high_rank, int64_t most);
 // Usually little, and sometimes enough for several threads.
 int64_t random_size(void);
+// Whether this run is one of the few that are always large.
+bool is_large(void);
 lz_dtype random_dtype(int kinds);
 lz_shape index_of(const lz_shape *shape, int64_t offset);
 int64_t offset_of(const lz_shape *shape, const lz_shape *index);

@@ -31,7 +31,7 @@ static number received(const lz_node *node, const lz_value *parts, int count, in
 static void test_collectives(const lz_cpu *cpu, lz_dtype dtype) {
   enum { MOST = 4 };
   const int count = (int)random_int(1, MOST);
-  lz_shape shape = random_dims(1, 2, random_size() / (MOST * MOST));
+  lz_shape shape = random_dims(1, 2, random_size() / (2 * count));
   shape.dims[0] *= count;
   lz_value parts[MOST] = {0};
   const void *operands[MOST];

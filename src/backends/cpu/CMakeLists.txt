@@ -1,5 +1,9 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c kernels/*.c passes/*.c reference/*.c)
 target_sources(lazuli_core PRIVATE ${sources} simd/supported.c)
+# These change no result, and let loops that compare, round or take roots be vectorized.
+file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.c)
+set_source_files_properties(${reference_sources} TARGET_DIRECTORY lazuli_core
+                            PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 
 file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.c)
 list(FILTER simd_sources EXCLUDE REGEX "/supported\\.c$")

@@ -216,6 +216,7 @@ bool lz_contract(const lz_cpu *cpu, const lz_contraction *c) {
   const int64_t outputs = c->batch.count * c->rows.count * c->cols.count;
   if (outputs == 0 || (c->subtracts && c->depth.count == 0)) return true;
   const lz_dtype dtype = c->rows.dtype;
+  if (lz_contract_vector(cpu, c)) return true;
   const bool is_integer = lz_dtype_is(dtype, LZ_KIND_INTEGER),
              is_complex = lz_dtype_is(dtype, LZ_KIND_COMPLEX);
   plan p = {.c = c,

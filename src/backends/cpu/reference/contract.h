@@ -20,5 +20,7 @@ typedef struct {
 void lz_contraction_init(lz_contraction *c, lz_dtype dtype, const void *a, const void *b, void *out);
 // False if there was no memory for its scratch.
 bool lz_contract(const lz_cpu *cpu, const lz_contraction *c);
+// Does so, and returns true, if it is a float64 matrix by a vector that are best read where they lie.
+bool lz_contract_vector(const lz_cpu *cpu, const lz_contraction *c);
 
 #endif  // LZ_BACKENDS_CPU_REFERENCE_CONTRACT_H_

@@ -25,28 +25,22 @@ typedef struct {
   void *result;
 } plan;
 
-#define DEFINE_SELECT(bits) \
-  static void select_##bits(int64_t count, const uint8_t *conditions, const char *a, const char *b, \
-                            char *out, int words) { \
+#define SELECT(bits, words) \
+  for (int64_t i = 0; i < count; i++) { \
     typedef uint##bits##_t word __attribute__((aligned(1), may_alias)); \
-    for (int64_t i = 0; i < count * words; i++) { \
-      const word if_true = ((const word *)a)[i], if_false = ((const word *)b)[i]; \
-      const word mask = (word)0 - conditions[words == 1 ? i : i / 2]; \
-      ((word *)out)[i] = if_false ^ ((if_true ^ if_false) & mask); \
-    } \
+    const word mask = (word)0 - conditions[i]; \
+    for (int64_t j = i * (words); j < (i + 1) * (words); j++) \
+      ((word *)out)[j] = (((const word *)if_true)[j] & mask) | (((const word *)if_false)[j] & ~mask); \
   }
-DEFINE_SELECT(8)
-DEFINE_SELECT(16)
-DEFINE_SELECT(32)
-DEFINE_SELECT(64)
 
-static void select_run(int bytes, int64_t count, const void *const *in, void *out) {
+LZ_VECTORIZED static void select_run(int bytes, int64_t count, const uint8_t *conditions, const void *if_true,
+                                     const void *if_false, void *out) {
   switch (bytes) {
-    case 1: select_8(count, in[0], in[1], in[2], out, 1); break;
-    case 2: select_16(count, in[0], in[1], in[2], out, 1); break;
-    case 4: select_32(count, in[0], in[1], in[2], out, 1); break;
-    case 8: select_64(count, in[0], in[1], in[2], out, 1); break;
-    default: select_64(count, in[0], in[1], in[2], out, 2);
+    case 1: SELECT(8, 1) break;
+    case 2: SELECT(16, 1) break;
+    case 4: SELECT(32, 1) break;
+    case 8: SELECT(64, 1) break;
+    default: SELECT(64, 2)
   }
 }
 
@@ -69,7 +63,7 @@ static void compute_blocks(void *context, int64_t first_block, int64_t end_block
     if (p->prim == LZ_CONVERT) {
       lz_convert_run(p->sources[0].loaded, p->dtype, count, in[0], out);
     } else if (p->prim == LZ_SELECT) {
-      select_run(lz_dtype_bytes(p->dtype), count, in, out);
+      select_run(lz_dtype_bytes(p->dtype), count, in[0], in[1], in[2], out);
     } else {
       p->loop(count, in[0], in[p->source_count - 1], p->computed == p->dtype ? out : &computed);
       if (p->computed != p->dtype) lz_convert_run(p->computed, p->dtype, count, &computed, out);
@@ -125,31 +119,31 @@ bool lz_evaluate_elementwise(const lz_cpu *cpu, const lz_node *node, const lz_op
 // ---- Iota ----
 
 typedef struct {
+  lz_cpu cpu;  // For one block.
   lz_lines lines;
   lz_dtype dtype;
   void *result;
 } iota;
 
+enum { IOTA_BLOCK = LZ_BLOCK_BYTES / sizeof(int64_t) };
+
+// Makes a block of one line, and broadcasts it to all the others.
 static void count_up(void *context, int64_t first, int64_t end, void *scratch) {
   (void)scratch;
-  enum { STEP = 512 };
   const iota *p = context;
-  const int64_t length = p->lines.length, inner = p->lines.inner;
-  int64_t indices[STEP], index = first / inner % length, repeats = inner - first % inner;
-  for (; first < end; first += STEP) {
-    const int64_t count = lz_min64(STEP, end - first);
-    for (int64_t done = 0, run = 0; done < count; done += run) {
-      run = lz_min64(count - done, inner == 1 ? length - index : repeats);
-      if (inner == 1) {
-        for (int64_t i = 0; i < run; i++) indices[done + i] = index++;
-      } else {
-        for (int64_t i = 0; i < run; i++) indices[done + i] = index;
-        index += run == repeats;
-        repeats = run == repeats ? inner : repeats - run;
-      }
-      if (index == length) index = 0;
-    }
-    lz_convert_run(LZ_I64, p->dtype, count, indices, lz_at(p->result, p->dtype, first));
+  const lz_lines lines = p->lines;
+  int64_t indices[IOTA_BLOCK];
+  lz_block block;
+  for (int64_t start = first * IOTA_BLOCK; start < end * IOTA_BLOCK; start += IOTA_BLOCK) {
+    const int64_t count = lz_min64(IOTA_BLOCK, lines.length - start);
+    for (int64_t i = 0; i < count; i++) indices[i] = start + i;
+    lz_convert_run(LZ_I64, p->dtype, count, indices, &block);
+    lz_nest nest;
+    lz_nest_init(&nest, p->dtype);
+    lz_nest_add(&nest, lines.outer, 0, lines.length * lines.inner);
+    lz_nest_add(&nest, count, 1, lines.inner);
+    lz_nest_add(&nest, lines.inner, 0, 1);
+    lz_nest_copy(&p->cpu, &nest, &block, lz_at(p->result, p->dtype, start * lines.inner));
   }
 }
 
@@ -157,6 +151,11 @@ bool lz_evaluate_iota(const lz_cpu *cpu, const lz_node *node, const lz_operand *
                       void *const *results) {
   (void)operands;
   const lz_type *type = node->results->type;
-  iota p = {lz_lines_along(&type->shape, (int)node->attrs[0]), type->dtype, results[0]};
-  return lz_run_ranges(cpu, &(lz_ranges){type->count, 1, count_up, &p});
+  const lz_lines lines = lz_lines_along(&type->shape, (int)node->attrs[0]);
+  const int64_t blocks = lz_ceil_div(lines.length, IOTA_BLOCK);
+  const bool shares_each = blocks < 4 * cpu->threads;
+  const lz_cpu alone = lz_cpu_alone(cpu);
+  iota p = {shares_each ? *cpu : alone, lines, type->dtype, results[0]};
+  return lz_run_ranges(shares_each ? &alone : cpu,
+                       &(lz_ranges){blocks, (double)type->count / (double)blocks, count_up, &p});
 }

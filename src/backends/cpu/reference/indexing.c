@@ -15,6 +15,7 @@ typedef struct {
   int64_t share;     // For a scatter: how many offsets each thread owns,
   bool shares_rows;  // or how many elements of every row.
   lz_loop *combine;  // NULL to replace.
+  bool adds;
 } plan;
 
 static void make_plan(plan *p, const lz_node *node, const lz_operand *operands, const int64_t *strides,
@@ -43,26 +44,41 @@ static int64_t points_at_once(const plan *p) {
   return lz_min64(MOST_POINTS, lz_block_count(LZ_I64, LZ_I64) / p->axis_count);
 }
 
+// False if a point is out of range, and then its offset is meaningless.
+LZ_SPECIALIZED bool locate_inside(const lz_extent *axes, int rank, const int64_t *indices, int64_t count,
+                                  int64_t *restrict out_offsets) {
+  uint64_t outside = 0;
+  for (int64_t i = 0; i < count; i++) {
+    uint64_t offset = 0;
+    for (int j = 0; j < rank; j++) {
+      const uint64_t index = (uint64_t)indices[i * rank + j];
+      outside |= index | ((uint64_t)axes[j].size - 1 - index);
+      offset += index * (uint64_t)axes[j].from;
+    }
+    out_offsets[i] = (int64_t)offset;
+  }
+  return outside >> 63 == 0;
+}
+
 // Where the rows of some points begin. One that is out of range is clamped, or else dropped.
-static void locate_points(const plan *p, int64_t first, int64_t count, bool clamps, int64_t *out_offsets) {
+LZ_VECTORIZED static void locate_points(const plan *p, int64_t first, int64_t count, bool clamps,
+                                        int64_t *out_offsets) {
   lz_block block;
   const int rank = p->axis_count;
   const int64_t *indices =
       lz_nest_load(&p->coordinates, p->operands[1].data, first * rank, count * rank, LZ_I64, &block);
+#define LOCATE(rank) locate_inside(p->axes, rank, indices, count, out_offsets)
+  if (rank == 1 ? LOCATE(1) : rank == 2 ? LOCATE(2) : rank == 3 ? LOCATE(3) : LOCATE(rank)) return;
+#undef LOCATE
   for (int64_t i = 0; i < count; i++, indices += rank) {
     int64_t offset = 0;
+    bool is_inside = true;
     for (int j = 0; j < rank; j++) {
-      int64_t index = indices[j];
-      if (__builtin_expect((uint64_t)index >= (uint64_t)p->axes[j].size, false)) {
-        if (!clamps) {
-          offset = kDropped;
-          break;
-        }
-        index = lz_clamp_index(p->coordinates.dtype, index, p->axes[j].size - 1);
-      }
+      const int64_t index = lz_clamp_index(p->coordinates.dtype, indices[j], p->axes[j].size - 1);
+      is_inside &= index == indices[j];
       offset += index * p->axes[j].from;
     }
-    out_offsets[i] = offset;
+    out_offsets[i] = is_inside || clamps ? offset : kDropped;
   }
 }
 
@@ -130,6 +146,22 @@ bool lz_evaluate_gather(const lz_cpu *cpu, const lz_node *node, const lz_operand
 
 // ---- Scatter ----
 
+// The commonest sums of single elements, without a call for each. False for any other dtype.
+static bool add_elements(lz_dtype dtype, const int64_t *offsets, int64_t count, const void *updates,
+                         void *out) {
+#define ADD(T) \
+  for (int64_t i = 0; i < count; i++) \
+    if (offsets[i] != kDropped) ((T *)out)[offsets[i]] += ((const T *)updates)[i]
+  switch (dtype) {
+    case LZ_I32: ADD(uint32_t); return true;
+    case LZ_I64: ADD(uint64_t); return true;
+    case LZ_F32: ADD(float); return true;
+    case LZ_F64: ADD(double); return true;
+    default: return false;
+  }
+#undef ADD
+}
+
 // Updates elements [start, start + width) of each row that was not dropped. `updates` has `width` for each.
 static void update_rows(const plan *p, const int64_t *offsets, int64_t count, int64_t start, int64_t width,
                         const char *updates) {
@@ -137,6 +169,7 @@ static void update_rows(const plan *p, const int64_t *offsets, int64_t count, in
   const int64_t bytes = lz_dtype_bytes(dtype), run_bytes = width * bytes;
   const bool dense = is_dense(&p->row);
   char *out = p->result;
+  if (p->adds && p->row.count == 1 && add_elements(dtype, offsets, count, updates, out)) return;
   if (dense && !p->combine && is_word(run_bytes)) {
 #define SCATTER(size) \
   for (int64_t i = 0; i < count; i++) \
@@ -201,6 +234,7 @@ bool lz_evaluate_scatter(const lz_cpu *cpu, const lz_node *node, const lz_operan
   plan p;
   make_plan(&p, node, operands, NULL, results[0]);
   lz_nest_of(&p.updates, node->operands[2]->type, operands[2].strides);
+  p.adds = attrs->combiner == LZ_ADD;
   p.combine = attrs->combiner == LZ_REPLACE ? NULL : lz_loop_of((lz_prim)attrs->combiner, type->dtype);
 
   // Every thread locates every point, so only the rest of the work counts.

@@ -25,11 +25,20 @@ lz_loop *lz_loop_of(int index, lz_dtype dtype);
 // runs may be the same memory if their elements are of one size.
 void lz_convert_run(lz_dtype from, lz_dtype to, int64_t count, const void *x, void *out);
 
+// Has a static function compiled a second time for AVX2, and the loader choose. The results are the same.
+#if defined(NDEBUG) && defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
+#define LZ_VECTORIZED __attribute__((target_clones("default", "avx2")))
+#else
+#define LZ_VECTORIZED
+#endif
+
 // ---- For the files that define the tables ----
 
 // X(dtype, operands' type, index, result's type, formula in `a` and `b`)
 #define LZ_DEFINE_LOOP(NAME, type, index, result, formula) \
-  static void loop_##index##_##NAME(int64_t count, const void *first, const void *second, void *out) { \
+  LZ_VECTORIZED static void loop_##index##_##NAME(int64_t count, const void *first, const void *second, \
+                                                  void *out) { \
     for (int64_t i = 0; i < count; i++) { \
       const type a = ((const type *)first)[i], b = ((const type *)second)[i]; \
       (void)a, (void)b; \

@@ -1,6 +1,7 @@
 // The loops over floats.
 #include <math.h>
 
+#include "backends/cpu/reference/exponential.h"
 #include "backends/cpu/reference/half.h"
 #include "backends/cpu/reference/loops.h"
 #include "backends/cpu/reference/special.h"
@@ -17,12 +18,12 @@
   X(N, T, ROUND, T, rint##f(a)) \
   X(N, T, SQRT, T, sqrt##f(a)) \
   X(N, T, RSQRT, T, 1 / sqrt##f(a)) \
-  X(N, T, EXP, T, exp##f(a)) \
+  X(N, T, EXP, T, lz_inline_exp(a)) \
   X(N, T, EXPM1, T, expm1##f(a)) \
   X(N, T, LOG, T, log##f(a)) \
   X(N, T, LOG1P, T, log1p##f(a)) \
-  X(N, T, LOGISTIC, T, 1 / (1 + exp##f(-a))) \
-  X(N, T, TANH, T, tanh##f(a)) \
+  X(N, T, LOGISTIC, T, 1 / (1 + (T)lz_inline_exp(-a))) \
+  X(N, T, TANH, T, lz_inline_tanh(a)) \
   X(N, T, SIN, T, sin##f(a)) \
   X(N, T, COS, T, cos##f(a)) \
   X(N, T, TAN, T, tan##f(a)) \

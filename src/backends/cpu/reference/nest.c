@@ -5,14 +5,18 @@
 // A shorter run is moved sooner element by element than by a call.
 enum { SHORT_RUN = 8 };
 
-LZ_SPECIALIZED void copy_plane(int bytes, lz_extent rows, lz_extent cols, const char *from, char *to) {
+LZ_SPECIALIZED void copy_plane(int bytes, lz_extent rows, lz_extent cols, const char *restrict from,
+                               char *restrict to) {
   for (int64_t i = 0; i < rows.size; i++) {
     const char *source = from + i * rows.from * bytes;
     char *target = to + i * rows.to * bytes;
     if (cols.from == 0 && cols.to == 1) {
       char element[16];
       memcpy(element, source, (size_t)bytes);
+#pragma GCC unroll 4
       for (int64_t j = 0; j < cols.size; j++) memcpy(target + j * bytes, element, (size_t)bytes);
+    } else if (cols.from == -1 && cols.to == 1) {
+      for (int64_t j = 0; j < cols.size; j++) memcpy(target + j * bytes, source - j * bytes, (size_t)bytes);
     } else {
 #pragma GCC unroll 4
       for (int64_t j = 0; j < cols.size; j++)

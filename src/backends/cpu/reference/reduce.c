@@ -12,6 +12,9 @@ enum {
   // With fewer strips than this, a long reduction is cut into parts for the threads.
   ENOUGH_TASKS = 64,
   PART_TILES = 32,
+  // A row is summed in so many lanes, up to a length at which their rounding errors are still small.
+  LANES = 8,
+  LONGEST_ROW = 2048,
 };
 
 typedef struct {
@@ -100,6 +103,30 @@ static void reduce_strips(void *context, int64_t first, int64_t end, void *scrat
   }
 }
 
+// The sums of rows that lie in one piece, in the two dtypes that have no tuned kernel and are summed most.
+#define DEFINE_ROW_SUMS(name, T) \
+  LZ_VECTORIZED static void name(void *context, int64_t first, int64_t end, void *scratch) { \
+    (void)scratch; \
+    const plan *p = context; \
+    const int64_t length = p->reduced.count, whole = length / LANES * LANES; \
+    for (int64_t row = first; row < end; row++) { \
+      const T *x = (const T *)p->x + row * lz_nest_loop(&p->kept, 0).from; \
+      T lanes[LANES] = {0}, sum = 0; \
+      for (int64_t i = 0; i < whole; i += LANES) \
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += x[i + lane]; \
+      for (int64_t i = whole; i < length; i++) sum += x[i]; \
+      for (int lane = 0; lane < LANES / 2; lane++) sum += lanes[lane] + lanes[lane + LANES / 2]; \
+      ((T *)p->result)[row] = sum; \
+    } \
+  }
+DEFINE_ROW_SUMS(sum_float_rows, double)
+DEFINE_ROW_SUMS(sum_integer_rows, uint64_t)
+
+static bool are_short_rows(const plan *p) {
+  return p->reduced.dtype == p->dtype && (p->dtype == LZ_F64 || p->dtype == LZ_I64) && p->kept.rank <= 1 &&
+         p->reduced.rank == 1 && p->reduced.loops->from == 1 && p->reduced.count <= LONGEST_ROW;
+}
+
 // The reduced dimensions may be taken in any order, so they go from the longest stride to the shortest.
 static void split_dims(plan *p, const lz_shape *shape, const int64_t *strides, lz_axes axes) {
   lz_extent order[LZ_MAX_RANK];
@@ -125,6 +152,8 @@ static void choose_tiles(plan *p) {
   p->width = lz_even_block(cols.size, by_columns ? room : length <= SHORT_ROW ? room / length : 1, 1);
   // A lower tile has less to fill and to fold.
   p->height = lz_min64(length, lz_min64(room / p->width, lz_max64(SHORT_ROW, length / 8 / 16 * 16)));
+  // A tile that is one whole run is read where it lies.
+  if (p->width == 1 && p->reduced.rank > 1 && run.size >= SHORT_ROW && run.size <= room) p->height = run.size;
   p->tiles = lz_ceil_div(p->reduced.count, p->height);
   p->strips_in_row = lz_ceil_div(cols.size, p->width);
   p->strips = p->kept.count / cols.size * p->strips_in_row;
@@ -145,11 +174,15 @@ bool lz_evaluate_converting(const lz_cpu *cpu, const lz_node *reduce, lz_dtype f
   p.result = result;
   p.dtype = lz_dtype_of(reduce->results);
   p.wide = lz_dtype_widen(p.dtype);
-  p.combine = lz_loop_of(combiner, p.wide);
-  p.identity = lz_scalar_to_bits(lz_identity_of(combiner, p.wide), p.wide);
   lz_nest_init(&p.reduced, from);
   lz_nest_init(&p.kept, from);
   split_dims(&p, shape, lz_strides_of(shape, x.strides, storage), (lz_axes)attrs->axes);
+  if (combiner == LZ_ADD && are_short_rows(&p)) {
+    return lz_run_ranges(cpu, &(lz_ranges){p.kept.count, (double)p.reduced.count / 2 + 10,
+                                           p.dtype == LZ_F64 ? sum_float_rows : sum_integer_rows, &p});
+  }
+  p.combine = lz_loop_of(combiner, p.wide);
+  p.identity = lz_scalar_to_bits(lz_identity_of(combiner, p.wide), p.wide);
   choose_tiles(&p);
   p.partial = p.parts > 1 ? lz_scratch_bytes(p.parts * p.kept.count * lz_dtype_bytes(p.wide)) : NULL;
   if (p.parts > 1 && !p.partial) return false;

@@ -8,6 +8,7 @@ typedef struct {
   lz_slide slide;
   lz_dtype from, wide, to;
   lz_loop *combine;
+  bool adds;
   lz_bits identity;
   int64_t positions, width, height, strips_in_row, tiles_in_strip;
   const void *x;
@@ -61,6 +62,47 @@ static void scan_strips(void *context, int64_t first, int64_t end, void *scratch
   }
 }
 
+#define ADD_UP(T) \
+  T sum = 0; \
+  memcpy(&sum, before, sizeof sum); \
+  for (int64_t i = 0; i < count; i++) ((T *)out)[i] = sum += ((const T *)x)[i]
+
+// The commonest sums stay in a register.
+static void scan_run(const pass *p, const void *before, int64_t count, const void *x, void *out) {
+  if (p->adds && p->wide == LZ_F64) {
+    ADD_UP(double);
+  } else if (p->adds && p->wide == LZ_I64) {
+    ADD_UP(uint64_t);
+  } else {
+    p->combine(1, before, x, out);
+    p->combine(count - 1, out, lz_at(x, p->wide, 1), lz_at(out, p->wide, 1));
+  }
+}
+
+// For lines that lie in one piece. A block may hold many, or a part of one.
+static void scan_lines(void *context, int64_t first, int64_t end, void *scratch) {
+  (void)scratch;
+  const pass *p = context;
+  const int64_t length = p->lines.length, room = lz_block_count(p->wide, p->wide);
+  lz_block block;
+  lz_bits carried = p->identity;
+  for (int64_t at = first * length, left = length; at < end * length; at += room) {
+    const int64_t count = lz_min64(room, end * length - at);
+    const void *x = lz_at(p->x, p->from, at);
+    void *result = lz_at(p->result, p->to, at), *sums = p->to == p->wide ? result : &block;
+    if (p->from != p->wide) lz_convert_run(p->from, p->wide, count, x, &block);
+    if (p->from != p->wide) x = &block;
+    for (int64_t done = 0, run = 0; done < count; done += run) {
+      run = lz_min64(left, count - done);
+      scan_run(p, left == length ? &p->identity : &carried, run, lz_at(x, p->wide, done),
+               lz_at(sums, p->wide, done));
+      left = run == left ? length : left - run;
+    }
+    lz_convert_run(p->wide, p->wide, 1, lz_at(sums, p->wide, count - 1), &carried);
+    if (sums != result) lz_convert_run(p->wide, p->to, count, sums, result);
+  }
+}
+
 static void slide_over_tiles(void *context, int64_t first, int64_t end, void *scratch) {
   (void)scratch;
   const pass *p = context;
@@ -95,7 +137,8 @@ static void run_pass(const lz_cpu *cpu, pass *p) {
   const int64_t strips = p->lines.outer * p->strips_in_row;
   if (slide.size == length && slide.pad_low == length - 1 && slide.pad_high == 0 && slide.stride == 1 &&
       slide.dilation == 1) {
-    lz_run_ranges(cpu, &(lz_ranges){strips, 4.0 * (double)(length * p->width) + 100, scan_strips, p});
+    lz_run_ranges(cpu, &(lz_ranges){strips, 4.0 * (double)(length * p->width) + 20,
+                                    p->lines.inner == 1 ? scan_lines : scan_strips, p});
   } else {
     const double cycles = (double)(slide.size + 1) * (double)(p->height * p->width + 50);
     lz_run_ranges(cpu, &(lz_ranges){strips * p->tiles_in_strip, cycles, slide_over_tiles, p});
@@ -122,7 +165,7 @@ bool lz_evaluate_reduce_window(const lz_cpu *cpu, const lz_node *node, const lz_
   while (last >= 0 && changes_nothing(slides[last])) last--;
   if (last < 0) return lz_evaluate_copy(cpu, type, operands[0], results[0]);
 
-  pass p = {.from = dtype, .wide = lz_dtype_widen(dtype), .x = operands[0].data};
+  pass p = {.from = dtype, .adds = combiner == LZ_ADD, .wide = lz_dtype_widen(dtype), .x = operands[0].data};
   if (lz_dtype_is(dtype, LZ_KIND_INEXACT) && (combiner == LZ_ADD || combiner == LZ_MUL))
     p.wide = lz_dtype_is(dtype, LZ_KIND_COMPLEX) ? LZ_C128 : LZ_F64;
   p.combine = lz_loop_of(combiner, p.wide);
