@@ -216,15 +216,16 @@ void lz_place_fusion(lz_rewriter *rewriter, const lz_fusion_nodes *members) {
   d.members = members;
   d.fusion = (lz_fusion){lz_count(members->nodes[0]->results)};
   d.buffer_count = 0;
+  const int count = members->count;
   int output_of[MAX_NODES];
-  for (int i = 0; i < members->count; i++) d.value_of[i] = write_member(&d, i);
-  for (int i = 0; i < members->count; i++) {
+  for (int i = 0; i < count; i++) d.value_of[i] = write_member(&d, i);
+  for (int i = 0; i < count; i++) {
     const bool is_read_outside = rewriter->uses[members->nodes[i]->results->id] > d.reads_inside[i];
     output_of[i] = is_read_outside ? output_for(&d, i) : NONE;
   }
   give_slots(&d);
   lz_value results = add_call(&d);
-  for (int i = 0; !rewriter->graph->error && i < members->count; i++) {
+  for (int i = 0; !rewriter->graph->error && i < count; i++) {
     lz_value x = members->nodes[i]->results;
     if (output_of[i] != NONE) rewriter->mapped[x->id] = lz_reshape(results + output_of[i], lz_shape_of(x));
   }

@@ -252,7 +252,8 @@ void LZ_SIMD(fusion)(const lz_fusion_args *args) {
     const int64_t count = least(LZ_FUSION_BLOCK, args->end - at);
     for (uint64_t left = varying; left; left &= left - 1) {
       const int i = __builtin_ctzll(left);
-      void *buffer = inputs[i].buffer < 0 ? NULL : args->buffers[inputs[i].buffer];
+      // Positions read no memory, so any will do.
+      void *buffer = inputs[i].buffer < 0 ? m.scratch : args->buffers[inputs[i].buffer];
       m.slots[i] = read_block(&inputs[i], buffer, &places[i], count, block_of(&m, i));
     }
     for (int64_t i = 0; i < fusion->output_count; i++) {

@@ -63,14 +63,14 @@ LZ_INLINE lz_vec lz_vec_erfc(lz_vec x) {
 LZ_INLINE lz_vec lz_vec_erfinv(lz_vec x) {
   const lz_vec w = -lz_vec_log((1 - x) * (1 + x));
   const lz_vec near =
-      LZ_POLYNOMIAL(w, 6.85804409e-08F, -8.81216351e-07F, -2.29914306e-07F, 5.39257926e-05F, -0.000139552125F,
-                    -0.00232570106F, 0.0115456712F, 0.232014194F, -0.113773085F);
+      LZ_POLYNOMIAL(w, -8.80657769e-09F, 2.21401351e-07F, -1.98018415e-06F, 4.00368799e-06F, 4.44984216e-05F,
+                    -0.000127349762F, -0.00233444897F, 0.0115487492F, 0.232013792F, -0.113773078F);
   const lz_vec far = LZ_POLYNOMIAL(lz_vec_sqrt(w) - 3, 0.000121847464F, -0.000323352986F, -5.74387013e-05F,
                                    0.00149973202F, -0.00360083766F, 0.00568274502F, -0.00763613824F,
                                    0.00944545772F, 1.00167489F, 2.83297682F);
   // At 1 that polynomial is infinite, as it should be.
   const lz_vec size = lz_vec_abs(x);
-  return lz_vec_with_sign_of(lz_vec_select(w < 4.0F, near * size + size, far * size), x);
+  return lz_vec_with_sign_of(lz_vec_select(w < 5.0F, near * size + size, far * size), x);
 }
 
 #endif  // LZ_BACKENDS_CPU_SIMD_SPECIAL_H_
