@@ -154,21 +154,25 @@ static int write_member(builder *d, int member) {
 
 // ---- Outputs and slots ----
 
-// A reshape shares its operand's. A transpose or a widened number is the same value as an input or another
-// output, so it is copied.
-static int output_for(builder *d, int member) {
-  lz_value x = d->members->nodes[member]->results;
-  const int value = d->value_of[member], output = (int)d->fusion.output_count;
-  bool is_taken = value < LZ_FUSION_MAX_INPUTS;
-  for (int i = 0; i < output; i++) {
-    if (d->output_sources[i] == value && d->output_types[i].dtype == lz_dtype_of(x)) return i;
-    is_taken |= d->output_sources[i] == value;
+// A reshape shares its operand's.
+static int find_output(const builder *d, int member) {
+  const lz_dtype dtype = lz_dtype_of(d->members->nodes[member]->results);
+  for (int i = 0; i < d->fusion.output_count; i++) {
+    if (d->output_sources[i] == d->value_of[member] && d->output_types[i].dtype == dtype) return i;
   }
+  return NONE;
+}
+
+// A transpose or a widened number is the same value as an input or another output, so it is copied.
+static void add_output(builder *d, int member) {
+  lz_value x = d->members->nodes[member]->results;
+  const int value = d->value_of[member], output = (int)d->fusion.output_count++;
+  bool is_taken = value < LZ_FUSION_MAX_INPUTS;
+  for (int i = 0; i < output; i++) is_taken |= d->output_sources[i] == value;
   d->output_sources[output] = value;
   d->output_values[output] = is_taken ? add_instruction(d, LZ_FUSION_COPY, value, value, value) : value;
   d->output_elements[output] = lz_fusion_element(x);
   d->output_types[output] = *x->type;
-  return (int)d->fusion.output_count++;
 }
 
 // A temporary's slot is free again for the instruction that reads it last.
@@ -217,16 +221,17 @@ void lz_place_fusion(lz_rewriter *rewriter, const lz_fusion_nodes *members) {
   d.fusion = (lz_fusion){lz_count(members->nodes[0]->results)};
   d.buffer_count = 0;
   const int count = members->count;
-  int output_of[MAX_NODES];
   for (int i = 0; i < count; i++) d.value_of[i] = write_member(&d, i);
   for (int i = 0; i < count; i++) {
     const bool is_read_outside = rewriter->uses[members->nodes[i]->results->id] > d.reads_inside[i];
-    output_of[i] = is_read_outside ? output_for(&d, i) : NONE;
+    if (is_read_outside && find_output(&d, i) == NONE) add_output(&d, i);
   }
   give_slots(&d);
   lz_value results = add_call(&d);
   for (int i = 0; !rewriter->graph->error && i < count; i++) {
     lz_value x = members->nodes[i]->results;
-    if (output_of[i] != NONE) rewriter->mapped[x->id] = lz_reshape(results + output_of[i], lz_shape_of(x));
+    // Also if only a reshape reads it, because later views look through that.
+    const int output = find_output(&d, i);
+    if (output != NONE) rewriter->mapped[x->id] = lz_reshape(results + output, lz_shape_of(x));
   }
 }
