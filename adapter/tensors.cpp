@@ -284,6 +284,8 @@ void register_tensors(torch::Library &ops) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_shallow_copy));
   }
   ops.def("stablehlo", &print_stablehlo);
+  ops.def("is_poisoned",
+          [](const at::Tensor &tensor) { return lz_storage_is_poisoned(core_storage(tensor.storage())); });
   ops.def("clone_storage", &clone_storage);
   ops.def("resize_storage",
           [](const at::Tensor &view, int64_t bytes) { resize_storage(view.storage(), bytes); });

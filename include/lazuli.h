@@ -209,6 +209,9 @@ LZ_API int64_t lz_runtime_step_count(void);
 // The same without those that ended only because they had grown too large.
 LZ_API int64_t lz_runtime_uncapped_step_count(void);
 
+// Grows whenever a step fails, in whole or at a check.
+LZ_API int64_t lz_runtime_failure_count(void);
+
 // In eager mode each operator ends its step. Returns the setting that it replaces.
 LZ_API bool lz_runtime_set_eager(bool is_on);
 
@@ -235,6 +238,8 @@ typedef struct lz_storage lz_storage;
 LZ_API LZ_MUST_USE lz_status lz_storage_create(int device, int64_t bytes, lz_storage **out_storage);
 LZ_API void lz_storage_retain(lz_storage *storage);
 LZ_API void lz_storage_release(lz_storage *storage);
+// Whether it holds a result of a step that has failed. Does not wait.
+LZ_API bool lz_storage_is_poisoned(lz_storage *storage);
 // A storage with the same contents, which the two share until either is written.
 LZ_API LZ_MUST_USE lz_status lz_storage_clone(lz_storage *storage, lz_storage **out_storage);
 // Keeps the bytes that both sizes have.

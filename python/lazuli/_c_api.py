@@ -105,6 +105,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_runtime_is_spmd": (ctypes.c_bool,),
     "lz_runtime_step_count": (ctypes.c_int64,),
     "lz_runtime_uncapped_step_count": (ctypes.c_int64,),
+    "lz_runtime_failure_count": (ctypes.c_int64,),
     "lz_runtime_set_eager": (ctypes.c_bool, ctypes.c_bool),
     "lz_thread_grouping": (ctypes.c_int,),
     "lz_thread_set_grouping": (None, ctypes.c_int),

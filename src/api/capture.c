@@ -2,6 +2,8 @@
 // runs nothing.
 #include "api/capture.h"
 
+#include <stdlib.h>
+
 #include "api/tensors.h"
 #include "base/hash.h"
 #include "export/print.h"
@@ -84,6 +86,14 @@ static lz_status check_declared(const lz_tensor *inputs, int count) {
   return are_declared
              ? NULL
              : lz_status_create(LZ_INVALID_ARGUMENT, "an export's inputs must keep their declared shapes");
+}
+
+void lz_export_program_release(lz_export_program *program) {
+  if (!program) return;
+  free(program->text);
+  free(program->is_updated);
+  free(program->checks);
+  *program = (lz_export_program){0};
 }
 
 lz_status lz_capture_export(const lz_tensor *inputs, int input_count, const lz_tensor *outputs,

@@ -19,6 +19,19 @@ struct lz_model {
 
 // ---- Loading ----
 
+lz_status lz_export_read(const char *folder, lz_export_files *out_files) {
+  *out_files = (lz_export_files){0};
+  lz_manifest manifest = {0};
+  lz_status status = lz_folder_read(folder, out_files, &manifest);
+  lz_manifest_release(&manifest);
+  if (status) lz_export_files_release(out_files);
+  return status;
+}
+
+void lz_export_files_release(lz_export_files *files) {
+  if (files) lz_folder_release(files);
+}
+
 static lz_status check_runtime(void) {
   if (lz_runtime_is_spmd()) return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under SPMD");
   if (!lz_narrows_floats()) return NULL;

@@ -9,7 +9,7 @@
 #include "backends/xla/backend.h"
 #include "backends/xla/disk.h"
 #include "backends/xla/offline.h"
-#include "backends/xla/pjrt/topology.h"
+
 #include "base/metrics.h"
 #include "base/precision.h"
 #include "base/settings.h"
@@ -202,7 +202,7 @@ lz_status lz_offline_write_programs(const char *folder) {
 
 lz_status lz_offline_compiler_create(const char *plugin_path, const char *topology, lz_topology *out_topology,
                                      lz_offline_compiler **out_compiler) {
-  return lz_topology_open(plugin_path, topology, out_topology, out_compiler);
+  return lz_offline_open(plugin_path, topology, out_topology, out_compiler);
 }
 
 lz_status lz_offline_compile(lz_offline_compiler *compiler, const char *text, lz_program_memory *out_memory) {
@@ -299,6 +299,8 @@ int64_t lz_runtime_step_count(void) {
     count += runtime.devices[i].step_count;
   return count;
 }
+
+int64_t lz_runtime_failure_count(void) { return lz_failure_count(); }
 
 int64_t lz_runtime_uncapped_step_count(void) {
   int64_t count = 0;

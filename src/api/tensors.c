@@ -60,6 +60,18 @@ void lz_storage_release(lz_storage *storage) {
   lz_device_unlock(device);
 }
 
+bool lz_storage_is_poisoned(lz_storage *storage) {
+  lz_device *device = NULL;
+  lz_status_release(lz_device_of(storage, &device));
+  if (!device) return false;
+  lz_device_lock(device);
+  bool is_poisoned = false;
+  for (int i = 0; i < lz_storage_region_count(storage); i++)
+    is_poisoned |= lz_region_is_poisoned(lz_storage_region(storage, i));
+  lz_device_unlock(device);
+  return is_poisoned;
+}
+
 lz_status lz_storage_clone(lz_storage *storage, lz_storage **out_storage) {
   lz_device *device = NULL;
   LZ_TRY(lz_device_of(storage, &device));
@@ -210,6 +222,10 @@ lz_status lz_op_call(const lz_op *op, const lz_request *request, lz_outputs *out
   if (!status) status = lz_op_record(op, request, &device->recording, out_outputs);
   lz_device_end_op(device, lz_op_name(op), request->form);
   return status ? status : lz_run_if_eager(device, out_outputs);
+}
+
+lz_tensor lz_output_tensor(const lz_output *output) {
+  return (lz_tensor){output->storage, output->dtype, output->rank, output->sizes, output->strides};
 }
 
 void lz_outputs_release(lz_outputs *outputs) {

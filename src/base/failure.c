@@ -4,7 +4,12 @@
 
 #include "base/memory.h"
 
+static _Atomic int64_t count;
+
+int64_t lz_failure_count(void) { return count; }
+
 lz_failure *lz_failure_create(lz_status status, int thread) {
+  count++;
   lz_failure *failure = lz_alloc(sizeof(lz_failure));
   *failure = (lz_failure){.references = 1, .status = status, .thread = thread};
   return failure;

@@ -14,6 +14,9 @@ typedef struct lz_failure {
   atomic_bool is_told;
 } lz_failure;
 
+// How many there have been.
+int64_t lz_failure_count(void);
+
 // Takes over the status.
 lz_failure *lz_failure_create(lz_status status, int thread);
 // Both accept NULL.

@@ -48,6 +48,13 @@ static lz_status read_files(int folder, lz_export_files *files, lz_manifest *man
                                 : NULL;
 }
 
+void lz_folder_release(lz_export_files *files) {
+  free((void *)files->manifest.data);
+  free((void *)files->program.data);
+  free((void *)files->weights.data);
+  *files = (lz_export_files){0};
+}
+
 lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manifest *out_manifest) {
   if (!path) return lz_status_create(LZ_INVALID_ARGUMENT, "the export's folder is NULL");
   int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -55,32 +62,10 @@ lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manife
   lz_status status = read_files(folder, out_files, out_manifest);
   for (int attempt = 1; attempt < kMostAttempts && lz_status_code(status) == LZ_UNAVAILABLE; attempt++) {
     lz_status_release(status);
-    lz_export_files_release(out_files);
+    lz_folder_release(out_files);
     lz_manifest_release(out_manifest);
     status = read_files(folder, out_files, out_manifest);
   }
   close(folder);
   return lz_status_prefix(status ? status : lz_export_verify(out_files, out_manifest), path);
-}
-
-lz_status lz_export_read(const char *folder, lz_export_files *out_files) {
-  *out_files = (lz_export_files){0};
-  lz_manifest manifest = {0};
-  lz_status status = lz_folder_read(folder, out_files, &manifest);
-  lz_manifest_release(&manifest);
-  if (status) lz_export_files_release(out_files);
-  return status;
-}
-
-static void release_bytes(lz_bytes *bytes) {
-  free((void *)bytes->data);
-  bytes->data = NULL;
-  bytes->size = 0;
-}
-
-void lz_export_files_release(lz_export_files *files) {
-  if (!files) return;
-  release_bytes(&files->manifest);
-  release_bytes(&files->program);
-  release_bytes(&files->weights);
 }

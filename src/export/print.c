@@ -144,11 +144,3 @@ lz_status lz_capture_print(const lz_capture *capture, const lz_tensor *inputs, c
   free(ends.results.items);
   return status;
 }
-
-void lz_export_program_release(lz_export_program *program) {
-  if (!program) return;
-  free(program->text);
-  free(program->is_updated);
-  free(program->checks);
-  *program = (lz_export_program){0};
-}

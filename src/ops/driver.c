@@ -155,16 +155,12 @@ static void add_output(driver *self, int index, lz_value value, const lz_framing
   memcpy(output->sizes, type->shape.dims, sizeof(output->sizes));
   choose_strides(&self->call, index, &type->shape, output->strides);
   output->storage = lz_storage_new(self->recording, output->bytes);
-  lz_tensor tensor = lz_output_tensor(output);
+  lz_tensor tensor = {output->storage, output->dtype, output->rank, output->sizes, output->strides};
   if (framing) {
     lz_framing_write(framing, &tensor, value);
   } else {
     lz_tensor_write(&tensor, value);
   }
-}
-
-lz_tensor lz_output_tensor(const lz_output *output) {
-  return (lz_tensor){output->storage, output->dtype, output->rank, output->sizes, output->strides};
 }
 
 static void write_in_place(lz_call *call, lz_value value) {

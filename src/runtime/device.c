@@ -2,7 +2,7 @@
 
 #include "base/precision.h"
 #include "base/trace.h"
-#include "runtime/grouping.h"
+
 #include "runtime/step.h"
 
 // How often a cut lets go of the lock to compile, and so lets other threads change the step, before it holds
@@ -12,6 +12,8 @@ enum { kMostUnlockedCompiles = 2 };
 // What the calling thread computes by itself, in lz_node_work. It would only wait for a read, but it cannot
 // be interrupted, and holds the lock: these are some milliseconds, and some tens of microseconds.
 static const double kMostWorkInRead = 5e8, kMostWorkInMarker = 1e6;
+
+_Thread_local struct lz_thread_state lz_this_thread;
 
 lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_cache *cache) {
   *device = (lz_device){.cache = cache, .recording = {index, backend}, .numerics = LZ_LOOSEST_NUMERICS};
@@ -51,7 +53,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
   lz_value flags = lz_step_plan(plan, recording, only, device->numerics);
   lz_job *job = NULL;
   if (plan->outputs.count) {
-    if (cause != LZ_CUT_CAP && lz_thread_grouping() == LZ_UNBROKEN) return refuse_to_split(cause);
+    if (cause != LZ_CUT_CAP && lz_this_thread.grouping == LZ_UNBROKEN) return refuse_to_split(cause);
     lz_compiled *compiled = NULL;
     LZ_TRY(lz_cache_get(device->cache, recording->backend, plan, &device->history, &compiled));
     if (!compiled->is_done && may_return_early) {
@@ -142,7 +144,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   device->numerics.flushes_denormals = flushes_denormals;
   device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
   lz_caps_add_op(&device->caps, signature);
-  lz_thread_add_op(signature);
+  lz_this_thread.digest = lz_hash64_add(lz_this_thread.digest, signature);
   return NULL;
 }
 

@@ -6,6 +6,12 @@
 #include "runtime/history.h"
 #include "runtime/launcher.h"
 
+// As lz_thread_grouping and lz_thread_swap_digest describe.
+extern _Thread_local struct lz_thread_state {
+  lz_grouping grouping;
+  uint64_t digest;
+} lz_this_thread;
+
 typedef struct lz_device {
   lz_cache *cache;  // A device that only captures has neither.
   lz_launcher *launcher;

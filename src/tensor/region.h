@@ -40,6 +40,10 @@ lz_region lz_region_share(const lz_region *region);
 // Leaves it unwritten.
 void lz_region_clear(lz_region *region);
 
+static inline bool lz_region_is_poisoned(const lz_region *region) {
+  return region->kind == LZ_REGION_ARRAY && region->array->state == LZ_ARRAY_POISONED;
+}
+
 // For a pending or array region.
 static inline const lz_type *lz_region_type(const lz_region *region) {
   return region->kind == LZ_REGION_ARRAY ? &region->array->type : region->value->type;

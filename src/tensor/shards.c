@@ -1,8 +1,10 @@
 #include "tensor/shards.h"
 
-#include <inttypes.h>
+
 #include <stdlib.h>
 #include <string.h>
+
+#include "base/limits.h"
 
 #include "tensor/layout.h"
 
@@ -26,7 +28,7 @@ static placed_tile place_tile(const lz_array *array, int device) {
 static lz_status allocate_tile(const placed_tile *tile, char **memory) {
   int64_t bytes = lz_type_bytes(&tile->buffer);
   if (!*memory) *memory = malloc((size_t)bytes);
-  return *memory ? NULL : lz_status_create(LZ_OUT_OF_MEMORY, "out of host memory: %" PRId64 " bytes", bytes);
+  return *memory ? NULL : lz_out_of_memory(bytes);
 }
 
 static lz_status upload_tile(lz_array *array, int device, const char *data, char **scratch) {

@@ -1,8 +1,10 @@
 #include "tensor/transfer.h"
 
-#include <inttypes.h>
+
 #include <stdlib.h>
 #include <string.h>
+
+#include "base/limits.h"
 
 #include "base/precision.h"
 #include "tensor/shards.h"
@@ -10,7 +12,7 @@
 static lz_status allocate(int64_t bytes, char **out_memory) {
   *out_memory = malloc((size_t)bytes);
   return *out_memory ? NULL
-                     : lz_status_create(LZ_OUT_OF_MEMORY, "out of host memory: %" PRId64 " bytes", bytes);
+                     : lz_out_of_memory(bytes);
 }
 
 // Bytes on the host, and the memory to free after using them, if they are a copy.

@@ -10,10 +10,6 @@ static bool is_unwritten(const lz_storage *storage) {
   return storage->base.kind == LZ_REGION_UNWRITTEN && storage->patches.count == 0;
 }
 
-static bool is_poisoned(const lz_region *region) {
-  return region->kind == LZ_REGION_ARRAY && region->array->state == LZ_ARRAY_POISONED;
-}
-
 static bool is_one_number(lz_value x) {
   const lz_node *source = x->node->prim == LZ_BROADCAST ? x->node->operands[0]->node : x->node;
   return source->prim == LZ_SCALAR || source->prim == LZ_CONSTANT;
@@ -34,7 +30,8 @@ lz_value lz_undo_guard(const lz_tensor *tensor, lz_value value) {
   int latest = recording->is_capture ? 0 : lz_graph_latest_check(&recording->graph);
   if (!latest) return value;
   storage->written_after = recording->checks_before + latest;
-  if (is_unwritten(storage) || is_poisoned(&storage->base)) storage->born_after = storage->written_after;
+  if (is_unwritten(storage) || lz_region_is_poisoned(&storage->base))
+    storage->born_after = storage->written_after;
   // A fill has nothing of the bad input in it, and costs no memory as long as it stays one number.
   if (storage->born_after == storage->written_after || is_one_number(value)) return value;
   lz_value failed = recording->graph.checks.items[latest - 1].any_failed, old = lz_tensor_read(tensor);

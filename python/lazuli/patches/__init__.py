@@ -12,10 +12,12 @@ def install() -> None:
         copies,
         devices,
         hugging_face,
+        optimizer_recovery,
         optimizer_steps,
         profiler,
         seeds,
     )
 
-    for module in (devices, seeds, copies, backward, adam, optimizer_steps, compiler, profiler, hugging_face):
+    optimizers = (adam, optimizer_recovery, optimizer_steps)
+    for module in (devices, seeds, copies, backward, *optimizers, compiler, profiler, hugging_face):
         module.install()

@@ -1,13 +1,13 @@
 #include "backends/cpu/buffer.h"
 
-#include <inttypes.h>
+
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "backends/cpu/kernels/cpu.h"
-#include "backends/cpu/limits.h"
+#include "base/limits.h"
 #include "base/host.h"
 
 enum {
@@ -183,10 +183,6 @@ void lz_cpu_buffer_release(lz_buffer *buffer) {
   pthread_mutex_unlock(&kept.mutex);
 }
 
-lz_status lz_cpu_out_of_memory(int64_t bytes) {
-  return lz_status_create(LZ_OUT_OF_MEMORY, "Out of memory allocating %" PRId64 " bytes", bytes);
-}
-
 // ---- The backend's view of them ----
 
 static lz_status upload(lz_backend *self, int device, const lz_type *type, const void *data,
@@ -194,7 +190,7 @@ static lz_status upload(lz_backend *self, int device, const lz_type *type, const
   (void)self, (void)device;
   const int64_t bytes = lz_type_bytes(type);
   *out_buffer = lz_cpu_buffer_create(bytes);
-  if (!*out_buffer) return lz_cpu_out_of_memory(bytes);
+  if (!*out_buffer) return lz_out_of_memory(bytes);
   if (bytes) memcpy((*out_buffer)->data, data, (size_t)bytes);
   return NULL;
 }

@@ -6,6 +6,7 @@
 #ifndef LZ_BACKENDS_CPU_BUFFER_H_
 #define LZ_BACKENDS_CPU_BUFFER_H_
 
+#include "base/limits.h"
 #include "ir/backend.h"
 
 struct lz_buffer {
@@ -26,7 +27,7 @@ void lz_cpu_buffer_release(lz_buffer *buffer);
 // Frees all that is kept, the kernels' scratch too.
 void lz_cpu_memory_trim(void);
 
-LZ_MUST_USE lz_status lz_cpu_out_of_memory(int64_t bytes);
+
 
 extern const lz_buffer_functions lz_cpu_buffers;
 

@@ -172,7 +172,7 @@ static lz_status allocate_results(const execution *e, const lz_cpu_instruction *
     } else {
       buffers[i] = lz_cpu_buffer_create(e->slots[i].bytes);
     }
-    if (!buffers[i]) return lz_cpu_out_of_memory(e->slots[i].bytes);
+    if (!buffers[i]) return lz_out_of_memory(e->slots[i].bytes);
     e->addresses[i] = buffers[i]->data;
   }
   return NULL;
@@ -241,7 +241,7 @@ static lz_status execute(execution *e) {
   lz_cpu_buffer_release(arena);
   if (has_all) return status;
   release_outputs(run);
-  return run->width == 1 ? salvage(e) : lz_cpu_out_of_memory(each * run->width);
+  return run->width == 1 ? salvage(e) : lz_out_of_memory(each * run->width);
 }
 
 lz_status lz_execute(lz_run *run, lz_xla_starter start_xla) {

@@ -101,7 +101,7 @@ static lz_status transform_chunks(lz_backend *xla, const lz_node *node, const ch
                      out_result + done * to_bytes));
   if (done == rows) return NULL;
   char *rest = calloc((size_t)chunk, (size_t)from_bytes);
-  if (!rest) return lz_cpu_out_of_memory(chunk * from_bytes);
+  if (!rest) return lz_out_of_memory(chunk * from_bytes);
   memcpy(rest, x + done * from_bytes, (size_t)((rows - done) * from_bytes));
   lz_status status =
       transform(xla, executable, &from, rest, (rows - done) * to_bytes, out_result + done * to_bytes);

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "backends/cpu/limits.h"
+#include "base/limits.h"
 #include "base/host.h"
 
 // How long a worker waits for the next kernel of a run before it sleeps.

@@ -8,6 +8,7 @@
 #include "backends/xla/offline.h"
 #include "backends/xla/passes/tpu.h"
 #include "backends/xla/pjrt/identity.h"
+#include "base/limits.h"
 
 // The buffers of one device's recent host numbers. An upload costs as much as recording dozens of operators,
 // and most numbers recur, within a step or from one to the next.
@@ -30,6 +31,7 @@ typedef struct xla_backend {
 
 typedef struct xla_executable {
   lz_pjrt_executable *loaded;
+  int64_t host_bytes;  // What a run allocates on each device of the CPU, if that is known.
   bool has_assignment;
   bool is_donated[];  // By parameter.
 } xla_executable;
@@ -100,6 +102,9 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
   }
   LZ_TRY(
       lz_compile(&((xla_backend *)self)->compiler, program, &executable->loaded, &out_prepared->was_on_disk));
+  lz_program_memory memory = {0};
+  if (!self->is_accelerator) lz_status_release(lz_executable_memory(lz_xla_client(self), executable->loaded, &memory));
+  executable->host_bytes = memory.scratch + memory.outputs - memory.shared;
   if (!program->assignment.is_partitioned) return NULL;
   out_prepared->shardings = lz_alloc((size_t)count * sizeof(lz_sharding *));
   return lz_executable_shardings(lz_xla_client(self), executable->loaded, count, out_prepared->shardings);
@@ -138,6 +143,16 @@ static lz_status find_scalar(xla_backend *self, int device, const lz_argument *i
   return NULL;
 }
 
+// The CPU plugin takes the donated inputs first and allocates later, so they would be lost with the run.
+static lz_status check_host_memory(int64_t bytes) {
+  enum { kUncheckedBytes = 32 << 20 };
+  if (bytes < kUncheckedBytes) return NULL;
+  void *volatile trial = bytes <= lz_memory_headroom() ? malloc((size_t)bytes) : NULL;
+  bool fits = trial != NULL;
+  free(trial);
+  return fits ? NULL : lz_out_of_memory(bytes);
+}
+
 static lz_status start(xla_backend *self, const lz_run *run, lz_pjrt_buffer **inputs,
                        lz_pjrt_buffer **evicted, lz_pjrt_buffer **outputs) {
   for (int i = 0; i < run->width * run->input_count; i++) {
@@ -149,6 +164,7 @@ static lz_status start(xla_backend *self, const lz_run *run, lz_pjrt_buffer **in
   }
   lz_client *client = self->compiler.client;
   const xla_executable *executable = (const xla_executable *)run->executable;
+  LZ_TRY(check_host_memory(run->width * executable->host_bytes));
   return executable->has_assignment
              ? lz_executable_launch_all(client, executable->loaded, run->width, inputs, run->input_count,
                                         outputs, run->output_count, run->pending)

@@ -79,6 +79,11 @@ lz_status lz_offline_write(const lz_program *program) {
   return status;
 }
 
+lz_status lz_offline_open(const char *plugin_path, const char *topology, lz_topology *out_topology,
+                          lz_offline_compiler **out_compiler) {
+  return lz_topology_open(plugin_path, topology, out_topology, out_compiler);
+}
+
 // Moves past the label and its number. Returns -1, and stays, if that is not what follows.
 static long take_number(const char **text, const char *label) {
   size_t length = strlen(label);

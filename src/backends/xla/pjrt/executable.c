@@ -66,6 +66,26 @@ lz_status lz_executable_launch_all(lz_client *client, lz_pjrt_executable *execut
   return LZ_PJRT_CALL(client, PJRT_LoadedExecutable_Execute, execute);
 }
 
+lz_status lz_client_measure(const lz_client *client, PJRT_Executable *executable,
+                         lz_program_memory *out_memory) {
+  LZ_PJRT_ARGS(PJRT_Executable_GetCompiledMemoryStats_Args, stats);
+  LZ_PJRT_ARGS(PJRT_Executable_Destroy_Args, destroy);
+  stats->executable = destroy->executable = executable;
+  lz_status status = LZ_PJRT_CALL(client, PJRT_Executable_GetCompiledMemoryStats, stats);
+  lz_status_release(LZ_PJRT_CALL(client, PJRT_Executable_Destroy, destroy));
+  *out_memory = (lz_program_memory){stats->argument_size_in_bytes, stats->output_size_in_bytes,
+                                    stats->alias_size_in_bytes, stats->temp_size_in_bytes,
+                                    stats->generated_code_size_in_bytes};
+  return lz_status_prefix(status, "it compiled, but its memory is unknown");
+}
+
+lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable, lz_program_memory *out_memory) {
+  LZ_PJRT_ARGS(PJRT_LoadedExecutable_GetExecutable_Args, get);
+  get->loaded_executable = executable;
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_LoadedExecutable_GetExecutable, get));
+  return lz_client_measure(client, get->executable, out_memory);
+}
+
 void lz_executable_release(lz_client *client, lz_pjrt_executable *executable) {
   if (!executable) return;
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_Destroy_Args, destroy);

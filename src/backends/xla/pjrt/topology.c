@@ -66,19 +66,6 @@ lz_status lz_topology_open(const char *plugin_path, const char *topology, lz_top
 }
 
 // Also destroys the executable.
-static lz_status measure(const lz_client *client, PJRT_Executable *executable,
-                         lz_program_memory *out_memory) {
-  LZ_PJRT_ARGS(PJRT_Executable_GetCompiledMemoryStats_Args, stats);
-  LZ_PJRT_ARGS(PJRT_Executable_Destroy_Args, destroy);
-  stats->executable = destroy->executable = executable;
-  lz_status status = LZ_PJRT_CALL(client, PJRT_Executable_GetCompiledMemoryStats, stats);
-  lz_status_release(LZ_PJRT_CALL(client, PJRT_Executable_Destroy, destroy));
-  *out_memory = (lz_program_memory){stats->argument_size_in_bytes, stats->output_size_in_bytes,
-                                    stats->alias_size_in_bytes, stats->temp_size_in_bytes,
-                                    stats->generated_code_size_in_bytes};
-  return lz_status_prefix(status, "it compiled, but its memory is unknown");
-}
-
 lz_status lz_topology_compile(lz_offline_compiler *compiler, const char *text, const lz_build_options *build,
                               lz_program_memory *out_memory) {
   const lz_client *client = &compiler->client;
@@ -96,5 +83,5 @@ lz_status lz_topology_compile(lz_offline_compiler *compiler, const char *text, c
   compile->compile_options_size = (size_t)options.count;
   lz_status status = LZ_PJRT_CALL(client, PJRT_Compile, compile);
   free(options.items);
-  return status ? status : measure(client, compile->executable, out_memory);
+  return status ? status : lz_client_measure(client, compile->executable, out_memory);
 }

@@ -4,7 +4,6 @@
 
 #include "backends/xla/pjrt/client.h"
 
-// As lz_offline_compiler_create describes.
 LZ_MUST_USE lz_status lz_topology_open(const char *plugin_path, const char *topology,
                                        lz_topology *out_topology, lz_offline_compiler **out_compiler);
 LZ_MUST_USE lz_status lz_topology_compile(lz_offline_compiler *compiler, const char *text,

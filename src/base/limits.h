@@ -1,8 +1,8 @@
 // How much of the machine this process may use.
-#ifndef LZ_BACKENDS_CPU_LIMITS_H_
-#define LZ_BACKENDS_CPU_LIMITS_H_
+#ifndef LZ_BASE_LIMITS_H_
+#define LZ_BASE_LIMITS_H_
 
-#include <stdint.h>
+#include "base/status.h"
 
 // The least of what the affinity mask, the cgroups' quotas and PJRT_NPROC allow. Ranks share a host by the
 // last.
@@ -10,5 +10,7 @@ int lz_usable_cores(void);
 // How much more memory the process can have at the very most: the machine's, or its cgroups', less what it
 // holds.
 int64_t lz_memory_headroom(void);
+// The error for that many bytes of the host's.
+LZ_MUST_USE lz_status lz_out_of_memory(int64_t bytes);
 
-#endif  // LZ_BACKENDS_CPU_LIMITS_H_
+#endif  // LZ_BASE_LIMITS_H_

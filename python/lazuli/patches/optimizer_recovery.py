@@ -1,0 +1,76 @@
+"""Takes back what an optimizer noted in Python for an update that the device has since undone.
+
+On the CPU, a bad batch raises before `optimizer.step()` is reached. Here the step was recorded: it made its
+first state, which is now poisoned, and counted itself in `state["step"]`, which lives on the host.
+"""
+
+import dataclasses
+import weakref
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lazuli import _native, runtime
+
+
+@dataclasses.dataclass
+class _Ledger:
+    failures_seen: int
+    # One of the host's step counts, which loading a state replaces.
+    witness: torch.Tensor | None = None
+    # Updates since then, as the host and the device count them. The latter is undone with the weights.
+    called: int = 0
+    applied: torch.Tensor | None = None
+
+
+_ledgers: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Ledger] = weakref.WeakKeyDictionary()
+
+
+def _host_count(state: object) -> torch.Tensor | None:
+    count = state.get("step") if isinstance(state, dict) else None
+    return count if isinstance(count, torch.Tensor) and count.is_cpu else None
+
+
+def _is_poisoned(value: object) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and getattr(value, "is_xla", False) and bool(_native.call("is_poisoned", value))
+
+
+def _recover(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    ledger = None if torch.compiler.is_compiling() else _ledgers.get(optimizer)
+    if ledger is None or ledger.failures_seen == _native.core().lz_runtime_failure_count():
+        return
+    runtime.wait()
+    ledger.failures_seen = _native.core().lz_runtime_failure_count()
+    counts = [count for state in optimizer.state.values() if (count := _host_count(state)) is not None]
+    if ledger.applied is not None and any(count is ledger.witness for count in counts):
+        undone = ledger.called - int(ledger.applied)
+        for count in counts:
+            count.sub_(undone).clamp_(min=0)
+    ledger.witness = ledger.applied = None
+    for parameter, state in list(optimizer.state.items()):
+        if isinstance(state, dict) and any(map(_is_poisoned, state.values())):
+            del optimizer.state[parameter]
+
+
+def _note_update(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or not optimizer.state:
+        return
+    parameter, state = next(iter(optimizer.state.items()))
+    if not getattr(parameter, "is_xla", False):
+        return
+    if (ledger := _ledgers.get(optimizer)) is None:
+        ledger = _ledgers[optimizer] = _Ledger(failures_seen=0)
+        optimizer.register_state_dict_pre_hook(_recover)
+    if (count := _host_count(state)) is None:
+        return
+    if ledger.applied is None or count is not ledger.witness:
+        ledger.witness, ledger.called = count, 0
+        ledger.applied = torch.zeros((), dtype=torch.int32, device="cpu").to(parameter.device)
+    ledger.applied.add_(1)
+    ledger.called += 1
+
+
+def install() -> None:
+    register_optimizer_step_pre_hook(_recover)
+    register_optimizer_step_post_hook(_note_update)
