@@ -1,6 +1,5 @@
 #include "tensor/shards.h"
 
-
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,6 +1,5 @@
 #include "tensor/transfer.h"
 
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,8 +10,7 @@
 
 static lz_status allocate(int64_t bytes, char **out_memory) {
   *out_memory = malloc((size_t)bytes);
-  return *out_memory ? NULL
-                     : lz_out_of_memory(bytes);
+  return *out_memory ? NULL : lz_out_of_memory(bytes);
 }
 
 // Bytes on the host, and the memory to free after using them, if they are a copy.

@@ -1,14 +1,13 @@
 #include "backends/cpu/buffer.h"
 
-
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "backends/cpu/kernels/cpu.h"
-#include "base/limits.h"
 #include "base/host.h"
+#include "base/limits.h"
 
 enum {
   SMALLEST_BLOCK = 128 << 10,

@@ -27,8 +27,6 @@ void lz_cpu_buffer_release(lz_buffer *buffer);
 // Frees all that is kept, the kernels' scratch too.
 void lz_cpu_memory_trim(void);
 
-
-
 extern const lz_buffer_functions lz_cpu_buffers;
 
 #endif  // LZ_BACKENDS_CPU_BUFFER_H_

@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/limits.h"
 #include "base/host.h"
+#include "base/limits.h"
 
 // How long a worker waits for the next kernel of a run before it sleeps.
 enum { SPIN_NS = 1000000, SPINS_BETWEEN_YIELDS = 64 };

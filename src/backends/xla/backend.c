@@ -103,7 +103,8 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
   LZ_TRY(
       lz_compile(&((xla_backend *)self)->compiler, program, &executable->loaded, &out_prepared->was_on_disk));
   lz_program_memory memory = {0};
-  if (!self->is_accelerator) lz_status_release(lz_executable_memory(lz_xla_client(self), executable->loaded, &memory));
+  if (!self->is_accelerator)
+    lz_status_release(lz_executable_memory(lz_xla_client(self), executable->loaded, &memory));
   executable->host_bytes = memory.scratch + memory.outputs - memory.shared;
   if (!program->assignment.is_partitioned) return NULL;
   out_prepared->shardings = lz_alloc((size_t)count * sizeof(lz_sharding *));

@@ -37,7 +37,8 @@ LZ_MUST_USE lz_status lz_client_check_platform(const lz_client *client, const ch
 void lz_describe_program(const char *text, PJRT_Program *out_program);
 
 // Consumes the executable.
-LZ_MUST_USE lz_status lz_client_measure(const lz_client *client, PJRT_Executable *executable, lz_program_memory *out_memory);
+LZ_MUST_USE lz_status lz_client_measure(const lz_client *client, PJRT_Executable *executable,
+                                        lz_program_memory *out_memory);
 
 // The extension of that type, or NULL.
 const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type);

@@ -73,7 +73,8 @@ LZ_MUST_USE lz_status lz_executable_compile(lz_client *client, const char *text,
 // The interned sharding of each output of a partitioned executable.
 LZ_MUST_USE lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable,
                                               int output_count, const lz_sharding **out_shardings);
-LZ_MUST_USE lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable, lz_program_memory *out_memory);
+LZ_MUST_USE lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable,
+                                           lz_program_memory *out_memory);
 // Starts a run. PJRT checks only the inputs' sizes, so their types must be right. Donated inputs are
 // emptied, but still the caller's to release.
 LZ_MUST_USE lz_status lz_executable_launch(lz_client *client, lz_pjrt_executable *executable, int device,

@@ -67,7 +67,7 @@ lz_status lz_executable_launch_all(lz_client *client, lz_pjrt_executable *execut
 }
 
 lz_status lz_client_measure(const lz_client *client, PJRT_Executable *executable,
-                         lz_program_memory *out_memory) {
+                            lz_program_memory *out_memory) {
   LZ_PJRT_ARGS(PJRT_Executable_GetCompiledMemoryStats_Args, stats);
   LZ_PJRT_ARGS(PJRT_Executable_Destroy_Args, destroy);
   stats->executable = destroy->executable = executable;
@@ -79,7 +79,8 @@ lz_status lz_client_measure(const lz_client *client, PJRT_Executable *executable
   return lz_status_prefix(status, "it compiled, but its memory is unknown");
 }
 
-lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable, lz_program_memory *out_memory) {
+lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable,
+                               lz_program_memory *out_memory) {
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_GetExecutable_Args, get);
   get->loaded_executable = executable;
   LZ_TRY(LZ_PJRT_CALL(client, PJRT_LoadedExecutable_GetExecutable, get));
