@@ -69,6 +69,7 @@ def test_eight_processes_build_the_adapter_once_without_a_writable_home(tmp_path
     assert sorted(file.suffix for file in folder.iterdir()) == [".lock", ".so"]
 
 
+@pytest.mark.backends("xla")
 def test_a_read_only_home_costs_only_the_disk_cache(tmp_path):
     """The adapter is put where it would be built, to save that time."""
     home, spare = tmp_path / "home", tmp_path / "lazuli-0"  # The process is root in its namespace.

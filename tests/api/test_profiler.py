@@ -18,8 +18,10 @@ import torch_xla.debug.profiler as xp
 import torch_xla.distributed.parallel_loader as pl
 from lazuli.profiling import recording
 
-KINDS = ("record", "compile", "execute", "upload", "download", "wait", "input")
-EVERY_SPAN = {"train", "forward", *(f"xla::{kind}" for kind in KINDS)}
+
+def every_span(backend):
+    kinds = ["record", "execute", "upload", "download", "wait", "input", *["compile"] * (backend == "xla")]
+    return {"train", "forward", *(f"xla::{kind}" for kind in kinds)}
 
 
 @pytest.fixture(autouse=True)
@@ -68,12 +70,13 @@ def traced(folder, work, *arguments):
 # ---- start_trace ----
 
 
-def test_a_trace_has_every_kind_of_span_with_its_details(tmp_path):
+def test_a_trace_has_every_kind_of_span_with_its_details(tmp_path, backend):
     path = traced(tmp_path, train, 301)
     assert list(tmp_path.glob("plugins/profile/*/*")) == [path] and path.name.endswith(".trace.json.gz")
     counts = Counter(span["name"] for span in spans_in(path))
     # The loader is asked once more, and has nothing.
-    assert counts == dict.fromkeys(EVERY_SPAN, 3) | {"xla::compile": 1, "xla::input": 4}
+    unusual = {"xla::compile": 1, "xla::input": 4}
+    assert counts == {name: unusual.get(name, 3) for name in every_span(backend)}
 
     def details(name):
         return [span["args"] for span in spans_in(path, name)]
@@ -83,9 +86,10 @@ def test_a_trace_has_every_kind_of_span_with_its_details(tmp_path):
     assert details("xla::record") == [{"operators": 2}] * 3
     assert details("xla::wait") == [{"line": line_of(train, "item"), "cause": "read"}] * 3
     assert details("xla::input") == [{"line": line_of(train, "DataLoader")}] * 4
-    (compiled,) = details("xla::compile")
-    assert compiled["why"] and compiled["to do"] and compiled["line"] == line_of(train, "cos")
-    assert details("xla::execute") == [{"program": compiled["program"]}] * 3
+    (program,) = {executed["program"] for executed in details("xla::execute")}
+    for compiled in details("xla::compile"):
+        assert compiled["why"] and compiled["to do"] and compiled["line"] == line_of(train, "cos")
+        assert compiled["program"] == program
     for name in "forward", "xla::record", "xla::execute":
         assert all(map(contains, spans_in(path, "train"), spans_in(path, name))), name
 
@@ -140,12 +144,12 @@ def test_a_step_trace_is_a_marker_unless_it_raises():
     assert met.counter_value("MarkStep") == 1
 
 
-def test_a_full_timeline_keeps_its_first_steps_and_counts_the_rest(monkeypatch):
+def test_a_full_timeline_keeps_its_first_steps_and_counts_the_rest(monkeypatch, backend):
     monkeypatch.setattr(recording, "_MAX_SPANS", 10)
     timeline = recording.start()
     train(304)
     recording.stop(timeline)
-    assert len(timeline.spans) == 10 and timeline.dropped == 16
+    assert len(timeline.spans) == 10 and timeline.dropped == 15 + (backend == "xla")
     assert {"record", "execute", "user"} <= {span.kind for span in timeline.spans}
 
 
@@ -182,7 +186,7 @@ def test_a_running_program_is_traced_through_its_server(server, tmp_path):
     assert spans_in(path)
 
 
-def test_a_server_outlives_bad_requests_and_can_record_beside_start_trace(server, tmp_path):
+def test_a_server_outlives_bad_requests_and_can_record_beside_start_trace(server, tmp_path, backend):
     for request in b"GET / HTTP/1.1\n", b"trace 0 999999999\n":
         with socket.create_connection(server.address) as client, client.makefile("rb") as reader:
             client.sendall(request)
@@ -193,7 +197,7 @@ def test_a_server_outlives_bad_requests_and_can_record_beside_start_trace(server
         assert events_in(idle) and not spans_in(idle)
         train(306)
 
-    assert {span["name"] for span in spans_in(traced(tmp_path, work))} == EVERY_SPAN
+    assert {span["name"] for span in spans_in(traced(tmp_path, work))} == every_span(backend)
 
 
 def test_server_errors_name_their_cause(server, tmp_path):
@@ -214,7 +218,7 @@ def test_server_errors_name_their_cause(server, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "size"), [("trace.json", 307), ("trace.json.gz", 308)])
-def test_torch_profiler_has_the_same_spans(tmp_path, name, size):
+def test_torch_profiler_has_the_same_spans(tmp_path, name, size, backend):
     def work():
         with torch.profiler.profile() as profile:
             train(size)
@@ -224,7 +228,7 @@ def test_torch_profiler_has_the_same_spans(tmp_path, name, size):
 
     counts = {}
     expected = Counter(span["name"] for span in spans_in(traced(tmp_path, work)))
-    assert expected.keys() == EVERY_SPAN
+    assert expected.keys() == every_span(backend)
     assert {key: counts[key] for key in expected} == expected
     exported = tmp_path / name
     assert Counter(span["name"] for span in spans_in(exported) if span["cat"] == "xla") == expected

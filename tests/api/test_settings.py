@@ -45,7 +45,7 @@ def test_numbers_names_and_paths(form, monkeypatch):
 
 STARTS = """
 import os, pytest, torch, torch_xla
-names = "XLA_USE_BF16 XLA_DOWNCAST_BF16 XLA_USE_SPMD PT_XLA_DEBUG LAZULI_CPU_KERNELS LAZULI_KEEP_MEMORY"
+names = "XLA_USE_BF16 XLA_DOWNCAST_BF16 XLA_USE_SPMD PT_XLA_DEBUG LAZULI_CPU_KERNELS"
 for name in (*names.split(), "XLA_PERSISTENT_CACHE_READ_ONLY"):
     os.environ[name] = "maybe"
     with pytest.raises(RuntimeError, match=name):

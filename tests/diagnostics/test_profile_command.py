@@ -107,7 +107,12 @@ def lazuli(folder, *arguments):
 @pytest.mark.parametrize(
     ("source", "verdict", "words"),
     [
-        (COMPILING, "compiling", "aten::sin reads float32[408], which was float32[40"),
+        pytest.param(
+            COMPILING,
+            "compiling",
+            "aten::sin reads float32[408], which was float32[40",
+            marks=pytest.mark.backends("xla"),
+        ),
         (HOST, "the host", "by sampling"),
         (INPUT.format(batches="loader"), "input", "More DataLoader workers"),
         (DEVICE_LOADER + INPUT.format(batches="MpDeviceLoader(loader, 'xla')"), "input", "next batch"),

@@ -170,7 +170,7 @@ def check_bad_arguments():
             function(*arguments)
 
 
-def gather_on_two_teams():
+def gather_on_two_assignments():
     for devices in [2, 1], [0, 2]:
         hosts = samples(2, (3,))
         tensors = spread(hosts, devices)
@@ -181,9 +181,10 @@ def expect_two_loads():
     assert met.counter_value("PersistentCacheHit") == 2 and met.counter_value("UncachedCompile") is None
 
 
+@pytest.mark.backends("xla")
 def test_a_second_process_loads_them_from_the_disk_cache(tmp_path):
     cache = {"XLA_PERSISTENT_CACHE_PATH": str(tmp_path), "LAZULI_DISK_CACHE_MIB": "100"}
-    for names in ["gather_on_two_teams"], ["gather_on_two_teams", "expect_two_loads"]:
+    for names in ["gather_on_two_assignments"], ["gather_on_two_assignments", "expect_two_loads"]:
         outcomes = run_checks(sys.modules[__name__], 3, names, **cache)
         assert not any(outcomes.values()), "\n".join(outcomes.values())
 

@@ -42,7 +42,6 @@ def test_the_comparison_catches_a_gradient_and_an_update_that_are_slightly_off()
 SMALL_WORKLOAD = """
 import torch
 from torch import nn
-from support.workload_runs import Run, mismatches
 from workloads import classifier_step
 
 def small(put, wrap):

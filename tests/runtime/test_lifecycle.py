@@ -119,7 +119,8 @@ def test_ctrl_c_ends_a_wait_and_the_program_goes_on():
                     return x
             sys.exit("no compile was interrupted")
 
-        assert interrupt_compile(size=2).cpu().eq(1).all()
+        if runtime.backend() == "xla":
+            assert interrupt_compile(size=2).cpu().eq(1).all()
 
         for wait in (runtime.wait, lambda: x.cpu()):
             for size in (512, 1024, 2048, 4096):
@@ -131,7 +132,8 @@ def test_ctrl_c_ends_a_wait_and_the_program_goes_on():
                 sys.exit("no run was interrupted")
             assert x.cpu().eq(1).all()
 
-        interrupt_compile(size=4)  # And exit while it goes on.
+        if runtime.backend() == "xla":
+            interrupt_compile(size=4)  # And exit while it goes on.
     """)
 
 

@@ -133,6 +133,7 @@ def turn(x, length):
 
 
 @pytest.mark.parametrize(("length", "turns", "most_compiles"), [(5, 3000, 2), (1500, 14, 4), (3100, 10, 6)])
+@pytest.mark.backends("xla")
 def test_a_long_chain_is_cut_into_chunks_that_repeat(length, turns, most_compiles):
     expected = torch.arange(5)
     actual, caps = expected.to("xla") * 1, capped()
@@ -143,7 +144,14 @@ def test_a_long_chain_is_cut_into_chunks_that_repeat(length, turns, most_compile
     assert torch.equal(actual.cpu(), expected)
 
 
+@pytest.mark.backends("executor")
+def test_a_long_chain_needs_no_cut_where_nothing_is_compiled():
+    expected, caps = torch.arange(5), capped()
+    assert torch.equal(turn(expected.to("xla"), 30_000).cpu(), turn(expected, 30_000)) and capped() == caps
+
+
 @pytest.mark.slow
+@pytest.mark.backends("xla")
 def test_a_chain_of_a_million_operations():
     expected = torch.arange(5)
     actual = expected.to("xla")

@@ -111,8 +111,10 @@ def test_foreach_sees_the_writes_of_earlier_entries():
     assert x.tolist() == [3, 4, 4]
 
 
-def test_uploads_that_only_pending_work_needs_end_the_step():
-    batch, total = torch.ones(2**26), torch.zeros((), device="xla")  # 256 MiB
+def test_uploads_that_only_pending_work_needs_end_the_step(backend):
+    """A batch is a quarter of the cap, which is lower where a cut costs no compile."""
+    mib = 256 if backend == "xla" else 8
+    batch, total = torch.ones(mib * 2**18), torch.zeros((), device="xla")
     capped = met.counter_value("CappedStep") or 0
     for _ in range(6):
         total += batch.to("xla")[0]
@@ -151,6 +153,7 @@ def test_a_steady_step_touches_no_new_pages():
     assert sorted(faults[3:])[3] < 10, faults
 
 
+@pytest.mark.backends("xla")
 def test_debug_output_names_the_line_where_a_step_departs(monkeypatch, capfd):
     def step(x, extra):
         y = x.sin().cos()

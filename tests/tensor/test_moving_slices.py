@@ -1,4 +1,4 @@
-"""Windows that move or change size give the CPU's results, and stop compiling."""
+"""Slices that move or change size give the CPU's results, and on XLA stop compiling."""
 
 import os
 import random
@@ -47,7 +47,7 @@ def run_loop(body, make_state, arguments, settled_after):
     return compile_count() - settled
 
 
-# ---- Windows that change size ----
+# ---- Slices that change size ----
 
 
 def cutmix(images, order, box):
@@ -98,8 +98,8 @@ def erase_with_colours_from_the_host(images, _, box):
 def arithmetic(images, order, box):
     y0, y1, x0, x1 = box
     images[:, :, y0:y1, x0:x1] += x0
-    window = images[:, :, y0:y1, x0:x1]
-    window.mul_(order.view(-1, 1, 1, 1) / 4).clamp_(-2, y1)
+    patch = images[:, :, y0:y1, x0:x1]
+    patch.mul_(order.view(-1, 1, 1, 1) / 4).clamp_(-2, y1)
 
 
 def blend(images, order, box):
@@ -133,23 +133,24 @@ def each_sample_has_a_box(images, _, box):
         each_sample_has_a_box,
     ],
 )
-def test_resizing_window(body, layout):
+def test_resizing_slice(body, layout, backend):
     def make_state():
         return [randn(4, 3, HEIGHT, WIDTH).contiguous(memory_format=layout), torch.tensor([2, 0, 3, 1])]
 
-    assert run_loop(body, make_state, WARM_BOXES + AWKWARD_BOXES, len(WARM_BOXES)) == 0
+    compiles = run_loop(body, make_state, WARM_BOXES + AWKWARD_BOXES, len(WARM_BOXES))
+    assert compiles == 0 or backend != "xla"  # The executor prepares a program for each size.
     assert run_loop(body, make_state, [WHOLE, PAST_THE_END] * 3, 4) == 0
 
 
-def test_resizing_range_of_a_vector():
+def test_resizing_range_of_a_vector(backend):
     def body(track, bounds):
         track[bounds[0] : bounds[1]] += bounds[0]
 
     ranges = [(3, 9), (20, 22), (5, 30), (7, 8), (1, 39), (40, 40), (0, 17), (39, 40), (3, 9)]
-    assert run_loop(body, lambda: [randn(40)], ranges, 4) == 0
+    assert run_loop(body, lambda: [randn(40)], ranges, 4) == 0 or backend != "xla"
 
 
-def test_values_outside_the_window_raise_nothing():
+def test_values_outside_the_slice_raise_nothing():
     def body(numbers, divisors, end):
         numbers[:end] //= divisors[:end]
 
@@ -158,7 +159,8 @@ def test_values_outside_the_window_raise_nothing():
     )
 
 
-def test_errors_name_the_window_and_not_its_frame():
+@pytest.mark.backends("xla")
+def test_errors_name_the_slice_and_not_its_frame():
     x = randn(9, 12).to("xla")
     for width in (2, 3, 4, 5):
         x[:, :width].add_(x[:, 6 : 6 + width])
@@ -167,7 +169,7 @@ def test_errors_name_the_window_and_not_its_frame():
         x[:, :3].add_(x[:, 6:10])
 
 
-def test_window_that_is_needed_at_its_own_size():
+def test_slice_that_is_needed_at_its_own_size():
     """Compiles once for each size, wherever it lies."""
 
     def body(data, bounds):
@@ -178,7 +180,7 @@ def test_window_that_is_needed_at_its_own_size():
 
 
 def random_statement(rng, rank):
-    """A line over `a`, `b` and a kept window `kept`, where BOX and OTHER are boxes of one size."""
+    """A line over `a`, `b` and a kept slice `kept`, where BOX and OTHER are boxes of one size."""
     source = rng.choice(
         [
             *("b[BOX]", "b[OTHER]", "a[OTHER].clone()", "a[BOX] * 2", "b[BOX] - a[OTHER]", "b[OTHER].abs()"),
@@ -201,7 +203,7 @@ def random_statement(rng, rank):
 
 
 @pytest.mark.parametrize("resizes", [True, False])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WINDOW_PROGRAMS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SLICE_PROGRAMS", 8))))
 def test_random_boxes_of_random_views(seed, resizes):
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 5, 6, 7]) for _ in range(rng.randint(2, 4))]
@@ -232,7 +234,7 @@ def test_random_boxes_of_random_views(seed, resizes):
     run_loop(body, make_state, [draw_boxes() for _ in range(10)], 0)
 
 
-# ---- Windows that only move ----
+# ---- Slices that only move ----
 
 
 def crop(images, _, at):
@@ -289,13 +291,13 @@ def shift(images, _, at):
         shift,
     ],
 )
-def test_sliding_window(body):
+def test_sliding_slice(body):
     places = [1, 14, 6, 9, 1, 2, 3, 15, 4, 8, 8, 13, 5, 12]
     assert run_loop(body, lambda: [randn(4, 3, HEIGHT, WIDTH), randn(30, 5)], places, 4) == 0
 
 
 @pytest.mark.parametrize("shape", [(40000,), (200, 200)])
-def test_sliding_window_written_from_one_that_it_overlaps(shape):
+def test_sliding_slice_written_from_one_that_it_overlaps(shape):
     def body(x, starts):
         source, target = ((..., slice(start, start + shape[-1] - 9)) for start in starts)
         x[target] = x[source] + 1
@@ -324,7 +326,7 @@ def test_clearing_the_cache_forgets_programs_and_motion():
     assert compiles_of_loop() == first
 
 
-def test_windows_that_stay_put_are_part_of_the_program():
+def test_slices_that_stay_put_are_part_of_the_program():
     x = randn(3, 17).to("xla")
     for _ in range(3):
         total = sum(x[:, column] for column in range(17))
@@ -362,11 +364,11 @@ def train_with_cutmix(device, steps):
     return [parameter.detach().cpu() for parameter in model.parameters()]
 
 
-def test_cutmix_loop_with_no_marker():
+def test_cutmix_loop_with_no_marker(backend):
     before = compile_count()
     with no_fallback():
         weights = train_with_cutmix("xla", 200)
-    assert compile_count() - before <= 10
+    assert compile_count() - before <= 10 or backend != "xla"
     torch.testing.assert_close(weights, train_with_cutmix("cpu", 200), rtol=1e-4, atol=1e-5)
 
 

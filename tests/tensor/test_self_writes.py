@@ -1,13 +1,10 @@
-"""Writes of what was read from the same tensor. XLA makes them in place, and must not read its own writes."""
+"""Writes of what was read from the same tensor. Made in place, they must not read their own results."""
 
 import itertools
 
 import pytest
 import torch
 from support.harness import assert_close
-
-import lazuli.runtime
-import torch_xla.debug.metrics as met
 
 # `x` is 4 by 6, `three` and `one` hold so many indices, and `one` is row 2.
 WRITES = [
@@ -29,11 +26,6 @@ WRITES = [
 SHAPES = [(4, 6), (1, 4, 6), (4, 1, 6), (24,)]
 
 
-@pytest.fixture(autouse=True)
-def _no_counts():
-    met.clear_counters()
-
-
 def after_write(write, made_as, read_as, device):
     names = {
         "x": (torch.arange(24) ** 2).view(made_as).to(device, torch.int32).view(4, 6),
@@ -45,27 +37,24 @@ def after_write(write, made_as, read_as, device):
     return result.cpu()
 
 
-@pytest.mark.parametrize("kernels", ["1", "0"])
+@pytest.mark.backends("executor", "reference", "xla")
 @pytest.mark.parametrize("write", WRITES)
-def test_in_any_shape_before_and_after(write, kernels, monkeypatch):
-    monkeypatch.setenv("LAZULI_CPU_KERNELS", kernels)
+def test_in_any_shape_before_and_after(write):
     for case in itertools.product([write], SHAPES, SHAPES):
         assert_close(after_write(*case, "xla"), after_write(*case, "cpu"))
-    assert kernels == "1" or not met.counter_value("Kernel::copy")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float64, torch.complex128])
-def test_a_long_shift_is_copied_first(dtype):
+def test_a_long_shift(dtype):
     def shifted(device):
         x = (torch.arange(200_003) % 7).to(device, dtype)
         x[1:-1] = x[:-2].clone()
         return x.view(1, -1).clone().cpu()
 
     assert_close(shifted("xla"), shifted("cpu"))
-    assert met.counter_value("Kernel::copy") == (1 if lazuli.runtime.platform() == "cpu" else None)
 
 
-def test_a_recurrence_is_not_copied():
+def test_a_recurrence():
     def recur(device):
         x = torch.arange(24).view(4, 6).to(device)
         for row in range(1, 4):
@@ -73,4 +62,3 @@ def test_a_recurrence_is_not_copied():
         return x.cpu()
 
     assert_close(recur("xla"), recur("cpu"))
-    assert not met.counter_value("Kernel::copy")

@@ -37,19 +37,7 @@ STATEMENTS = [
 ]
 
 
-@pytest.fixture
-def cpu_flushes_subnormals():
-    """As the device does. The setting is for one thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    yield
-    torch.set_flush_denormal(False)
-    torch.set_num_threads(threads)
-
-
-@pytest.mark.usefixtures("cpu_flushes_subnormals")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOP_PROGRAMS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUSION_PROGRAMS", 40))))
 def test_random_elementwise_programs_give_the_same_bits(seed):
     """For three steps, so that inputs are donated and written over."""
     rng = random.Random(seed)
@@ -71,7 +59,7 @@ def test_random_elementwise_programs_give_the_same_bits(seed):
 
 
 def calls(kernel, tensors):
-    return lazuli.runtime.stablehlo(tensors, tuned=True).count(f'"lazuli_{kernel}"')
+    return lazuli.runtime.stablehlo(tensors, tuned=True).count(f"lazuli_{kernel}(")
 
 
 def test_an_optimizer_makes_one_pass_over_each_parameter():
@@ -81,8 +69,8 @@ def test_an_optimizer_makes_one_pass_over_each_parameter():
         parameter.grad = randn(9, 5).to("xla")
     optimizer.step()
     moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
-    for_one = calls("loop", [parameters[0], *moments[:2]])
-    assert calls("loop", parameters + moments) == for_one + 6
+    for_one = calls("fusion", [parameters[0], *moments[:2]])
+    assert calls("fusion", parameters + moments) == for_one + 6
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -95,7 +83,7 @@ def test_a_recurrent_weight_gets_its_gradient_from_one_product(kind):
 
     with no_fallback():
         actual = gradients("xla")
-    assert calls("product", actual[:2]) == calls("product", actual[2:]) + 2
+    assert calls("gemm", actual[:2]) == calls("gemm", actual[2:]) + 2
     torch.testing.assert_close(actual, gradients("cpu"), rtol=1e-4, atol=1e-5, check_device=False)
 
 

@@ -10,6 +10,8 @@ from support.harness import no_fallback
 import lazuli.runtime
 import torch_xla
 
+pytestmark = pytest.mark.backends("executor")
+
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 

@@ -1,16 +1,13 @@
-"""The tuned CPU path against the CPU, and against the plain path in another process."""
-
-import subprocess
-import sys
+"""The tuned CPU path against the CPU, and against the plain evaluator and XLA."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import jobs
 from support.harness import no_fallback, randn, run_on, tensors_in
 from torch import nn
 
 import lazuli.metrics
+import lazuli.runtime
 import torch_xla
 
 pytestmark = pytest.mark.backends("executor")
@@ -98,21 +95,21 @@ def make_cases():
         "frozen residual block": (convs, Residual(5).eval(), randn(3, 5, 6, 7)),
         "activation": (convs, Between(F.silu), image),
         "concat": (convs, Between(lambda x: torch.cat([x, x[:, 1:3].tanh()], 1), 8), image),
-        "window": (convs, Between(lambda x: x[1:, :, ::2, 1:4]), image),
+        "slice": (convs, Between(lambda x: x[1:, :, ::2, 1:4]), image),
         "pad and flip": (
             convs,
             Between(lambda x: F.pad(x, (1, 0, 2, 3, 0, 1), value=2).flip(1, 2), 7),
             image,
         ),
         "average pool": (convs, Between(lambda x: F.avg_pool2d(x, (3, 2), (2, 1), (1, 0))), image),
-        "window update": (convs, Between(overwrite_patch), image),
+        "slice update": (convs, Between(overwrite_patch), image),
         "gate": (convs, Between(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()), image),
         "centered rows": (convs, Between(lambda x: x - x.sum((0, 3), keepdim=True)), image),
         "softmax of channels": (convs, Between(lambda x: x.softmax(1)), image),
         "softmax of pixels": (convs, Between(lambda x: x.flatten(2).softmax(2).view_as(x)), image),
         "swapped sides": (convs, Between(lambda x: x.transpose(2, 3) + 1), image),
-        "group norm": ("loop reduce", Between(nn.GroupNorm(2, 6)), image),
-        "instance norm": ("loop reduce", Between(nn.InstanceNorm2d(6, affine=True)), image),
+        "group norm": ("fusion reduce", Between(nn.GroupNorm(2, 6)), image),
+        "instance norm": ("fusion reduce", Between(nn.InstanceNorm2d(6, affine=True)), image),
         "ceiled average": (convs, Between(nn.AvgPool2d(3, 2, 1, True, False)), image),
         "bilinear": ("resample", Between(nn.Upsample((11, 5), mode="bilinear")), image),
         "antialiased": (
@@ -133,13 +130,13 @@ def make_cases():
             After(nn.Conv2d(3, 4, 2), lambda y: y.relu() + y.new_ones(4, 1, 1)),
             image,
         ),
-        "linear": ("product reduce", nn.Sequential(nn.Linear(37, 41), nn.ReLU()), randn(3, 41, 37)),
-        "one sample": ("product", nn.Sequential(nn.Linear(131, 97), nn.ReLU()), randn(1, 131)),
-        "matrix by vector": ("product", torch.mv, randn(112, 99), randn(99)),
+        "linear": ("gemm reduce", nn.Sequential(nn.Linear(37, 41), nn.ReLU()), randn(3, 41, 37)),
+        "one sample": ("gemm", nn.Sequential(nn.Linear(131, 97), nn.ReLU()), randn(1, 131)),
+        "matrix by vector": ("gemm", torch.mv, randn(112, 99), randn(99)),
         "ordered": ("order", lambda x: (x.topk(3, 0), x.sort(1, True), x.min(1), x.argmax()), randn(9, 99)),
-        "bias along rows": ("product", lambda a, b, c: a @ b + c, randn(33, 21), randn(21, 33), randn(33, 1)),
-        "strided product": ("product", lambda a, b: a[1:, ::2].t() @ b[:, 3:], randn(30, 50), randn(29, 40)),
-        "broadcast product": ("product", torch.matmul, randn(2, 3, 19, 23), randn(3, 23, 21)),
+        "bias along rows": ("gemm", lambda a, b, c: a @ b + c, randn(33, 21), randn(21, 33), randn(33, 1)),
+        "strided product": ("gemm", lambda a, b: a[1:, ::2].t() @ b[:, 3:], randn(30, 50), randn(29, 40)),
+        "broadcast product": ("gemm", torch.matmul, randn(2, 3, 19, 23), randn(3, 23, 21)),
         "layer norm": ("layer_norm layer_norm_gradient", nn.LayerNorm((5, 7)), randn(3, 4, 5, 7) + 3),
         "fused attention": (attention, fused_attention, randn(2, 53, 3 * 2 * 9)),
         "masked attention": (attention, masked_attention, randn(2, 3, 7, 5), *randn(2, 2, 3, 11, 5).unbind()),
@@ -196,12 +193,13 @@ def test_kernels_match_the_cpu(name):
 
 
 @pytest.mark.heavy
-def test_the_plain_path_agrees_and_calls_no_kernel(tmp_path):
-    path = tmp_path / "plain.pt"
-    subprocess.run([sys.executable, __file__, path], env=jobs.environment(LAZULI_CPU_KERNELS=0), check=True)
-    plain, placed = torch.load(path)
+@pytest.mark.parametrize("other", ["reference", "xla"])
+def test_the_other_backends_agree_and_call_no_kernel(other):
+    tuned_results = all_results()
+    lazuli.runtime.set_cpu_backend(other)
+    plain, placed = with_kernels(all_results)
     assert not placed
-    for name, tuned in all_results().items():
+    for name, tuned in tuned_results.items():
         assert_all_close(tuned, plain[name], what=name)
 
 
@@ -221,7 +219,7 @@ def test_images_stay_channels_last_between_kernels():
     assert placed["transpose"] <= 2  # Of the input, for the first layer's two passes.
 
 
-def test_a_window_that_moves_between_kernels():
+def test_a_slice_that_moves_between_kernels():
     """Its starts become inputs of the program, which must follow the dimensions to channels-last."""
     conv, image = nn.Conv2d(3, 6, 2), randn(3, 3, 9, 8)
     for i in range(4):
@@ -252,7 +250,3 @@ def test_narrow_floats_are_computed_in_float32(dtype):
     assert {"conv", "max_pool"} <= set(placed)
     expected = F.max_pool2d(F.conv2d(x.double(), weight.double()), 2).to(dtype)
     torch.testing.assert_close(actual, expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
-
-
-if __name__ == "__main__":
-    torch.save(with_kernels(all_results), sys.argv[1])

@@ -51,7 +51,7 @@ def test_a_tpu_multiplies_as_precisely_as_torch_asks(request, setting, printed):
 def test_only_the_cpus_form_calls_its_kernels(form):
     x = randn(4, 16, 8, 8).to("xla")
     result = F.conv2d(x, randn(16, 16, 3, 3).to("xla")).relu().flatten(1).softmax(1)
-    assert "custom_call" in lazuli.runtime.stablehlo([result], tuned=True)
+    assert "lazuli_conv" in lazuli.runtime.stablehlo([result], tuned=True)
     assert "custom_call" not in lazuli.runtime.stablehlo([result], **{form: True})
 
 

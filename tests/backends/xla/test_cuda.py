@@ -17,7 +17,10 @@ import torch_xla.debug.metrics as met
 from lazuli import _plugins
 from torch_xla.utils import dlpack
 
-pytestmark = pytest.mark.skipif(_plugins.platform() != "CUDA", reason="needs PJRT_DEVICE=CUDA and a GPU")
+pytestmark = [
+    pytest.mark.skipif(_plugins.platform() != "CUDA", reason="needs PJRT_DEVICE=CUDA and a GPU"),
+    pytest.mark.backends("xla"),
+]
 
 
 def relative_error(actual, exact):

@@ -185,7 +185,6 @@ def test_a_tpu_starts_with_its_options(tmp_path):
     [
         (2, {"PJRT_DEVICE": ""}, "running on the TPU. PJRT_DEVICE=CPU", "TPU 2"),
         (2, {"PJRT_DEVICE": "", "TPU_LIBRARY_PATH": ""}, 'pip install "lazuli-xla[tpu]"', "CPU 1"),
-        (0, {"PJRT_DEVICE": ""}, "running on the CPU, since no accelerator was found", "CPU 1"),
         (2, {"PJRT_DEVICE": "CPU", "XRT_TPU_CONFIG": "w;0;h:1", "XRT_WORKERS": "w"}, "no effect", "CPU 1"),
     ],
 )
@@ -193,6 +192,11 @@ def test_one_line_says_what_was_chosen(tmp_path, count, given, notice, result):
     line, last = said_at_start(tmp_path, count, **given)
     assert line.startswith("lazuli: ") and notice in line and last == result
     assert len(mock_tpu.starts(tmp_path)) == result.startswith("TPU")
+
+
+def test_a_machine_with_only_a_cpu_says_nothing(tmp_path):
+    assert said_at_start(tmp_path, 0, PJRT_DEVICE="") == ["CPU 1"]
+    assert not mock_tpu.starts(tmp_path)
 
 
 def test_any_plugin_loads_by_its_path(tmp_path):
