@@ -10,7 +10,7 @@ def detect(device, dtype):
     model = fasterrcnn_resnet50_fpn(
         weights=None, weights_backbone=None, num_classes=5, min_size=256, max_size=384
     ).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-7, momentum=0.9)
     # Each device samples other boxes, so their losses differ. The features agree, as the steps are small.
     norms = []
     model.backbone.register_forward_hook(lambda _, __, maps: norms.append(maps["pool"].detach().norm()))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import randn
+from support.harness import assert_matches_cpu, randn
 
 import lazuli.runtime
 
@@ -33,12 +33,18 @@ def test_only_the_cpu_gets_its_guards(compute, sign_of_guard):
     assert sign_of_guard in lazuli.runtime.stablehlo(result)
     assert sign_of_guard not in lazuli.runtime.stablehlo(result, cuda=True)
     assert sign_of_guard not in lazuli.runtime.stablehlo(result, tpu=True)
+    lazuli.runtime.end_step(wait=True)  # Or the check of an index would reach into the next test's program.
 
 
 @pytest.mark.parametrize("target", [{}, {"cuda": True}, {"tpu": True}])
 def test_every_target_is_spared_the_window_that_aborts_the_simplifier(target):
     result = F.conv_transpose1d(randn(1, 2, 5).to("xla"), randn(2, 3, 2).to("xla"), stride=2, padding=1)
     assert "-> (tensor<1x3x9xf32>)" in lazuli.runtime.stablehlo([result], **target)
+
+
+@pytest.mark.parametrize(("size", "padding"), [((2, 2), 1), ((5, 3), (2, 0))])
+def test_that_window_gives_the_right_values(size, padding):
+    assert_matches_cpu(F.conv_transpose2d, randn(2, 2, *size), randn(2, 3, 2, 2), stride=2, padding=padding)
 
 
 @pytest.mark.parametrize("reads_itself", [False, True])
