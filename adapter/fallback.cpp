@@ -207,7 +207,7 @@ class HostCall {
                           !host.is_conj() && !host.is_neg() && !host._is_zerotensor();
     if (!is_plain || !host.is_contiguous() || host.use_count() > 1 || host.storage().use_count() > 1)
       return host.to(*device_);
-    const at::Tensor result = at::empty_strided(host.sizes(), host.strides(), host.options().device(device_));
+    at::Tensor result = at::empty_strided(host.sizes(), host.strides(), host.options().device(device_));
     hand_over(result, host);
     return result;
   }

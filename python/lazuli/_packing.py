@@ -33,7 +33,7 @@ def _spread(rows: Tensor, batch_sizes: Tensor, steps: int, batch: int, fill: flo
     is_taken = torch.arange(batch, device="cpu") < batch_sizes[:, None]
     places = is_taken.flatten().nonzero()[:, 0].to(rows.device)
     padded = rows.new_full((steps * batch, *rows.shape[1:]), fill).index_copy(0, places, rows)
-    return padded.unflatten(0, (steps, batch)), is_taken.sum(0)
+    return torch.unflatten(padded, 0, (steps, batch)), is_taken.sum(0)
 
 
 def _pad(rows: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, total_length: int) -> Any:

@@ -153,7 +153,7 @@ def _run_padded(name: str, x: Tensor, first: Tensor | State, weights: list[Tenso
     x = x.transpose(0, 1) if batch_first else x
     steps, batch = x.shape[:2]
     y, *last = _run_layers(cell, x.flatten(0, 1), [batch] * steps, state, weights, options)
-    y = y.unflatten(0, (steps, batch))
+    y = torch.unflatten(y, 0, (steps, batch))
     return y.transpose(0, 1) if batch_first else y, *last
 
 
