@@ -155,7 +155,7 @@ static lz_status to_program(lz_device *device, const lz_tensor *tensors, int cou
     lz_plan_begin(&device->plan, &device->recording.graph, device->numerics);
     for (int i = 0; i < count; i++) lz_plan_want(&device->plan, values[i]);
     lz_plan_finish(&device->plan, /*may_donate=*/false);
-    status = lz_plan_to_program(&device->plan, out_program);
+    *out_program = lz_plan_to_program(&device->plan);
   }
   free(values);
   return status;

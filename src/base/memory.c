@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "base/status.h"
@@ -11,6 +12,14 @@ struct lz_arena_block {
   size_t bytes;
   char data[];
 };
+
+// Each new shape builds and drops several graphs, whose blocks would otherwise be faulted in again and again.
+enum { kMostSpareBlocks = 512 };
+static struct {
+  pthread_mutex_t mutex;
+  struct lz_arena_block *first;
+  int count;
+} spare = {PTHREAD_MUTEX_INITIALIZER};
 
 void *lz_alloc(size_t bytes) {
   void *memory = calloc(1, bytes ? bytes : 1);
@@ -25,13 +34,24 @@ void *lz_grow(void *items, int *capacity, int needed, size_t item_bytes) {
   return grown;
 }
 
+static struct lz_arena_block *new_block(size_t bytes) {
+  pthread_mutex_lock(&spare.mutex);
+  struct lz_arena_block *block = bytes <= kBlockBytes ? spare.first : NULL;
+  if (block) spare.first = block->next;
+  spare.count -= block != NULL;
+  pthread_mutex_unlock(&spare.mutex);
+  if (block) return block;
+  size_t size = bytes > kBlockBytes ? bytes : kBlockBytes;
+  block = malloc(sizeof(*block) + size);
+  LZ_INVARIANT(block != NULL);
+  block->bytes = size;
+  return block;
+}
+
 void lz_arena_add_block(lz_arena *arena, size_t bytes) {
   struct lz_arena_block **link = arena->current ? &arena->current->next : &arena->first;
   if (!*link || (*link)->bytes < bytes) {
-    size_t size = bytes > kBlockBytes ? bytes : kBlockBytes;
-    struct lz_arena_block *block = malloc(sizeof(*block) + size);
-    LZ_INVARIANT(block != NULL);
-    block->bytes = size;
+    struct lz_arena_block *block = new_block(bytes);
     block->next = *link;
     *link = block;
   }
@@ -49,10 +69,18 @@ int64_t lz_arena_bytes(const lz_arena *arena) {
 void lz_arena_reset(lz_arena *arena) { *arena = (lz_arena){.first = arena->first}; }
 
 void lz_arena_release(lz_arena *arena) {
+  pthread_mutex_lock(&spare.mutex);
   while (arena->first) {
     struct lz_arena_block *block = arena->first;
     arena->first = block->next;
-    free(block);
+    if (block->bytes == kBlockBytes && spare.count < kMostSpareBlocks) {
+      block->next = spare.first;
+      spare.first = block;
+      spare.count++;
+    } else {
+      free(block);
+    }
   }
+  pthread_mutex_unlock(&spare.mutex);
   lz_arena_reset(arena);
 }

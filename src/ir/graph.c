@@ -156,6 +156,29 @@ lz_value lz_graph_add_like(lz_graph *graph, const lz_node *node, const lz_value 
                                              node->result_count, node->sharding});
 }
 
+lz_value lz_graph_add_copy(lz_graph *graph, const lz_node *node, const lz_value *operands) {
+  size_t operand_bytes = (size_t)node->operand_count * sizeof(lz_value), count = (size_t)node->result_count;
+  lz_node *copy =
+      lz_arena_alloc(&graph->arena, sizeof(lz_node) + operand_bytes + count * sizeof(struct lz_result));
+  lz_value *own_operands = (lz_value *)(copy + 1);
+  *copy = *node;
+  copy->graph = graph;
+  copy->operands = own_operands;
+  copy->results = (struct lz_result *)(own_operands + node->operand_count);
+  copy->attrs = copy_to_arena(graph, node->attrs, (size_t)node->attr_count * sizeof(int64_t));
+  copy->bound.array = NULL;
+  const lz_type *types = NULL;
+  for (int i = 0; i < node->operand_count; i++) {
+    own_operands[i] = operands[i];
+    if (count == 1 && node->operands[i]->type == node->results->type) types = operands[i]->type;
+  }
+  if (!types) types = copy_to_arena(graph, node->results->type, count * sizeof(lz_type));
+  for (size_t i = 0; i < count; i++)
+    copy->results[i] = (struct lz_result){copy, &types[i], graph->value_count++};
+  LZ_PUSH(graph->nodes, copy);
+  return copy->results;
+}
+
 lz_value lz_graph_input(lz_graph *graph, lz_array *array) {
   if (array->input) return array->input;
   lz_value input =

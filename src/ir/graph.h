@@ -101,6 +101,9 @@ typedef struct lz_node_spec {
 lz_value lz_graph_add(lz_graph *graph, const lz_node_spec *spec);
 // Adds a node like one of any graph, with other operands.
 lz_value lz_graph_add_like(lz_graph *graph, const lz_node *node, const lz_value *operands);
+// The same for operands of the very types that the node's own have. It checks nothing, and so is much
+// quicker. The graph's depth and rolling hash leave it out.
+lz_value lz_graph_add_copy(lz_graph *graph, const lz_node *node, const lz_value *operands);
 // The graph's one INPUT node for an array. An array is an input of one graph at a time.
 lz_value lz_graph_input(lz_graph *graph, lz_array *array);
 

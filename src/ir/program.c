@@ -39,8 +39,10 @@ static void rewrite_node(lz_rewriter *rewriter, lz_rewrite_rule rule, const lz_n
   lz_graph *graph = rewriter->graph;
   lz_value *results = &rewriter->mapped[node->results->id];
   if (!rule || !rule(rewriter, node, operands, results)) {
-    lz_value copy = lz_graph_add_like(graph, node, operands);
-    for (int i = 0; !graph->error && i < node->result_count; i++) results[i] = copy + i;
+    if (graph->error) return;
+    lz_value copy = lz_graph_add_copy(graph, node, operands);
+    for (int i = 0; i < node->result_count; i++) results[i] = copy + i;
+    return;
   }
   for (int i = 0; !graph->error && i < node->result_count; i++) {
     if (!results[i] || lz_graph_of(results[i]) != graph ||
@@ -63,7 +65,7 @@ lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, voi
   for (int i = 0; i < source->parameters.count; i++) {
     lz_value parameter = source->parameters.items[i];
     mapped[parameter->id] =
-        LZ_PUSH(program->parameters, lz_graph_add_like(&program->graph, parameter->node, NULL));
+        LZ_PUSH(program->parameters, lz_graph_add_copy(&program->graph, parameter->node, NULL));
   }
   for (int i = 0; i < source->graph.nodes.count && !program->graph.error; i++) {
     const lz_node *node = source->graph.nodes.items[i];

@@ -57,13 +57,20 @@ static const char *fault_in_outputs(const lz_program *program) {
   return fault;
 }
 
+static bool build_again(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                        lz_value *out_results) {
+  lz_value first = lz_graph_add_like(rewriter->graph, node, operands);
+  for (int i = 0; !rewriter->graph->error && i < node->result_count; i++) out_results[i] = first + i;
+  return true;
+}
+
 lz_status lz_program_verify(const lz_program *program) {
   const char *fault = fault_in_nodes(program);
   if (!fault) fault = fault_in_outputs(program);
   if (fault) return lz_status_create(LZ_INTERNAL, "invalid program: %s", fault);
-  // Copying runs every shape rule again, and compares the types that they give.
+  // This runs every shape rule again, and compares the types that they give.
   lz_program *copy = NULL;
-  LZ_TRY(lz_status_prefix(lz_program_rewrite(program, NULL, NULL, &copy), "invalid program"));
+  LZ_TRY(lz_status_prefix(lz_program_rewrite(program, build_again, NULL, &copy), "invalid program"));
   lz_program_release(copy);
   return NULL;
 }

@@ -118,8 +118,7 @@ static lz_status start_compiling(lz_compiled *compiled) {
 static lz_status add_entry(lz_cache *cache, lz_backend *backend, const lz_plan *plan, lz_history *history,
                            lz_compiled **out_compiled) {
   make_room(cache);
-  lz_program *program = NULL;
-  LZ_TRY(lz_plan_to_program(plan, &program));
+  lz_program *program = lz_plan_to_program(plan);
   lz_compiled *compiled = new_entry(cache, backend);
   compiled->hash = plan->hash;
   compiled->program = program;

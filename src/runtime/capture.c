@@ -85,7 +85,7 @@ static lz_status extract_program(const lz_capture *capture, lz_captured_graph *c
   for (int i = 0; i < captured->outputs.count; i++) lz_plan_want(plan, captured->outputs.items[i].value);
   for (int i = 0; i < captured->checks.count; i++) lz_plan_want(plan, captured->checks.items[i].failed);
   lz_plan_finish(plan, /*may_donate=*/false);
-  LZ_TRY(lz_plan_to_program(plan, &captured->program));
+  captured->program = lz_plan_to_program(plan);
   for (int i = 0; i < captured->outputs.count; i++)
     captured->outputs.items[i].value = copy_in_program(captured, plan, captured->outputs.items[i].value);
   for (int i = 0; i < captured->checks.count; i++)

@@ -188,9 +188,11 @@ lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *o
   lz_snapshot snapshot = {0};
   int64_t steps_before = device->step_count;
   LZ_TRY(take_snapshot(device, tensor, &snapshot));
+  // A small step has already run on this thread, and asking for the user's line would take as long again.
+  bool is_watched = lz_cache_explains(device->recording.backend) || lz_host_wants_debug();
   int64_t start = lz_now_ns();
-  lz_status status =
-      lz_launcher_await_snapshot(device->launcher, &snapshot, device->step_count != steps_before);
+  lz_status status = lz_launcher_await_snapshot(device->launcher, &snapshot,
+                                                is_watched && device->step_count != steps_before);
   int64_t arrived = lz_now_ns();
   if (!status) status = lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
   if (!status && snapshot.count) status = lz_snapshot_copy(&snapshot, tensor, out_data, data_strides);

@@ -164,7 +164,7 @@ uint64_t lz_plan_skeleton_hash(const lz_plan *plan) {
   return hash.low;
 }
 
-lz_status lz_plan_to_program(const lz_plan *plan, lz_program **out_program) {
+lz_program *lz_plan_to_program(const lz_plan *plan) {
   lz_program *program = lz_program_create();
   program->numerics = plan->numerics;
   program->assignment = plan->assignment;
@@ -176,22 +176,18 @@ lz_status lz_plan_to_program(const lz_plan *plan, lz_program **out_program) {
     operands.count = 0;
     for (int j = 0; j < node->operand_count; j++)
       LZ_PUSH(operands, copies.items[info(plan, node->operands[j])->number]);
-    lz_value copy = lz_graph_add_like(&program->graph, node, operands.items);
-    if (program->graph.error) break;
+    lz_value copy = lz_graph_add_copy(&program->graph, node, operands.items);
     for (int j = 0; j < node->result_count; j++) LZ_PUSH(copies, copy + j);
     if (lz_node_has(node, LZ_PRIM_PARAMETER)) LZ_PUSH(program->parameters, copy);
   }
-  lz_status status = lz_graph_take_error(&program->graph);
-  for (int i = 0; !status && i < plan->outputs.count; i++) {
+  for (int i = 0; i < plan->outputs.count; i++) {
     lz_program_output output = plan->outputs.items[i];
     output.value = copies.items[info(plan, output.value)->number];
     LZ_PUSH(program->outputs, output);
   }
   free(copies.items);
   free(operands.items);
-  if (status) lz_program_release(program);
-  *out_program = status ? NULL : program;
-  return status;
+  return program;
 }
 
 void lz_plan_release(lz_plan *plan) {

@@ -41,7 +41,7 @@ static inline int lz_plan_output_of(const lz_plan *plan, lz_value wanted) {
 
 // Equal for steps that differ only in shapes, slice bounds, shardings and donation.
 uint64_t lz_plan_skeleton_hash(const lz_plan *plan);
-LZ_MUST_USE lz_status lz_plan_to_program(const lz_plan *plan, lz_program **out_program);
+lz_program *lz_plan_to_program(const lz_plan *plan);
 void lz_plan_release(lz_plan *plan);
 
 #endif  // LZ_RUNTIME_PLAN_H_

@@ -117,7 +117,7 @@ static void test_the_verifier(void) {
   lz_value x = input(LZ_SHAPE(2, 3, 4, 4)), channels = input(LZ_SHAPE(3));
   plan_for(lz_batch_norm(x, channels, channels, lz_const_like(x, 1e-5)));
   lz_program *composite = NULL, *plain = NULL;
-  CHECK_OK(lz_plan_to_program(&plan, &composite));
+  composite = lz_plan_to_program(&plan);
   CHECK_FAILS(lz_program_verify(composite), LZ_INTERNAL, "not expanded");
   CHECK_OK(lz_program_rewrite(composite, lz_expand, NULL, &plain));
   CHECK_OK(lz_program_verify(plain));
