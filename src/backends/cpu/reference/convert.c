@@ -2,6 +2,7 @@
 #include "backends/cpu/reference/half.h"
 #include "backends/cpu/reference/loops.h"
 #include "base/memory.h"
+#include "base/status.h"
 
 // The highest integer may round up as a float, but then nothing lies between the two.
 #define SATURATED(F, T, lowest, highest) \
@@ -55,11 +56,13 @@ static lz_loop *const kConversions[LZ_DTYPE_COUNT][LZ_DTYPE_COUNT] = {CONVERSION
 static void convert_through_floats(lz_dtype from, lz_dtype to, int64_t count, const char *x, char *out) {
   enum { STEP = 512 };
   float floats[STEP];
+  lz_loop *widen = kConversions[from][LZ_F32], *narrow = kConversions[LZ_F32][to];
+  LZ_INVARIANT(widen && narrow);
   for (int64_t done = 0; done < count; done += STEP) {
     const int64_t part = lz_min64(STEP, count - done);
     const char *run = x + done * lz_dtype_bytes(from);
-    kConversions[from][LZ_F32](part, run, run, floats);
-    kConversions[LZ_F32][to](part, floats, floats, out + done * lz_dtype_bytes(to));
+    widen(part, run, run, floats);
+    narrow(part, floats, floats, out + done * lz_dtype_bytes(to));
   }
 }
 

@@ -63,6 +63,7 @@ static void compute_blocks(void *context, int64_t first_block, int64_t end_block
     if (p->prim == LZ_CONVERT) {
       lz_convert_run(p->sources[0].loaded, p->dtype, count, in[0], out);
     } else if (p->prim == LZ_SELECT) {
+      LZ_INVARIANT(p->source_count == 3);
       select_run(lz_dtype_bytes(p->dtype), count, in[0], in[1], in[2], out);
     } else {
       p->loop(count, in[0], in[p->source_count - 1], p->computed == p->dtype ? out : &computed);

@@ -93,7 +93,7 @@ bool lz_evaluate_general_conv(const lz_cpu *cpu, const lz_node *node, const lz_o
                               void *const *results) {
   const lz_type *type = node->results->type;
   const lz_shape *x_shape = &node->operands[0]->type->shape, *weight_shape = &node->operands[1]->type->shape;
-  int64_t storage[3][LZ_MAX_RANK];
+  int64_t storage[3][LZ_MAX_RANK] = {0};
   const convolution conv = {.cpu = cpu,
                             .attrs = lz_node_attrs(node),
                             .x_shape = x_shape,
@@ -101,7 +101,6 @@ bool lz_evaluate_general_conv(const lz_cpu *cpu, const lz_node *node, const lz_o
                             .x = lz_strides_of(x_shape, operands[0].strides, storage[0]),
                             .weight = lz_strides_of(weight_shape, operands[1].strides, storage[1]),
                             .out = lz_strides_of(&type->shape, NULL, storage[2])};
-  LZ_INVARIANT(type->shape.rank > 2 && x_shape->rank > 2 && weight_shape->rank > 2);
   const int64_t groups = conv.attrs->feature_groups * conv.attrs->batch_groups;
   const int64_t batch = type->shape.dims[0], outputs = type->shape.dims[1] / groups,
                 inputs = weight_shape->dims[1];

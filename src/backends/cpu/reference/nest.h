@@ -44,46 +44,17 @@ static inline void lz_nest_init(lz_nest *nest, lz_dtype dtype) {
 }
 
 // Adds an innermost loop.
-static inline void lz_nest_add(lz_nest *nest, int64_t size, int64_t from, int64_t to) {
-  if (size == 1) return;
-  nest->count *= size;
-  if (nest->rank > 0) {
-    const lz_extent last = nest->loops[nest->rank - 1];
-    if (last.from == size * from && last.to == size * to) {
-      size *= last.size;
-      nest->rank--;
-    }
-  }
-  nest->loops[nest->rank++] = (lz_extent){size, from, to};
-}
+void lz_nest_add(lz_nest *nest, int64_t size, int64_t from, int64_t to);
 
 // The innermost loop has depth 0. One that the nest lacks has length 1.
 static inline lz_extent lz_nest_loop(const lz_nest *nest, int depth) {
   return depth < nest->rank ? nest->loops[nest->rank - 1 - depth] : (lz_extent){1, 0, 0};
 }
 
-static inline lz_offsets lz_nest_locate(const lz_nest *nest, int64_t index) {
-  lz_offsets offsets = {0, 0};
-  for (int i = nest->rank - 1; i >= 0 && index; i--) {
-    const lz_extent loop = nest->loops[i];
-    const int64_t outer = index < loop.size ? 0 : index / loop.size, position = index - outer * loop.size;
-    offsets.from += position * loop.from;
-    offsets.to += position * loop.to;
-    index = outer;
-  }
-  return offsets;
-}
+lz_offsets lz_nest_locate(const lz_nest *nest, int64_t index);
 
 // `strides` itself, or if it is NULL the row-major ones, which are put in `storage`.
-static inline const int64_t *lz_strides_of(const lz_shape *shape, const int64_t *strides, int64_t *storage) {
-  if (strides) return strides;
-  int64_t stride = 1;
-  for (int i = shape->rank - 1; i >= 0; i--) {
-    storage[i] = stride;
-    stride *= shape->dims[i];
-  }
-  return storage;
-}
+const int64_t *lz_strides_of(const lz_shape *shape, const int64_t *strides, int64_t *storage);
 
 // A nest that reads a whole operand.
 void lz_nest_of(lz_nest *nest, const lz_type *type, const int64_t *strides);

@@ -76,6 +76,7 @@ static void reduce_strips(void *context, int64_t first, int64_t end, void *scrat
           col = first % p->strips_in_row * p->width;
   strip s;
   s.width = 0;
+  lz_nest_init(&s.nest, p->reduced.dtype);
   lz_block sums;
   for (int64_t item = first; item < end; item++) {
     const int64_t width = lz_min64(p->width, cols.size - col), index = row * cols.size + col;

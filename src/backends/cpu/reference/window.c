@@ -130,6 +130,7 @@ static void run_pass(const lz_cpu *cpu, pass *p) {
   const lz_slide slide = p->slide;
   const int64_t room = lz_block_count(p->wide, p->wide), length = p->lines.length;
   p->positions = lz_slide_count(slide, length);
+  LZ_INVARIANT(p->positions > 0 && p->lines.inner > 0);
   p->width = lz_even_block(p->lines.inner, room, 1);
   p->height = lz_min64(p->positions, room / p->width);
   p->strips_in_row = lz_ceil_div(p->lines.inner, p->width);
