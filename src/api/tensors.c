@@ -109,9 +109,12 @@ lz_status lz_tensor_upload(const lz_tensor *tensor, const void *data, const int6
 
   lz_device_lock(device);
   status = lz_tensor_validate(tensor);
+  int node_count = device->recording.graph.nodes.count;
   if (!status) lz_tensor_write_array(tensor, array);
+  bool has_recorded = device->recording.graph.nodes.count > node_count;
   lz_array_release(array);
-  return lz_unlock_with(device, status);
+  LZ_TRY(lz_unlock_with(device, status));
+  return has_recorded ? lz_device_cut_if_full(device) : NULL;
 }
 
 lz_status lz_tensor_download(const lz_tensor *tensor, void *out_data, const int64_t *data_strides) {

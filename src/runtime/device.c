@@ -128,6 +128,16 @@ static lz_status cut_at_cap(lz_device *device, bool has_checks) {
   return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
 }
 
+lz_status lz_device_cut_if_full(lz_device *device) {
+  const lz_recording *recording = &device->recording;
+  if (recording->is_capture || recording->backend->compile_is_slow) return NULL;
+  lz_device_lock(device);
+  bool is_full = !lz_recording_fits_a_step(recording),
+       has_checks = is_full && lz_graph_latest_check(&recording->graph);
+  lz_device_unlock(device);
+  return is_full ? cut_at_cap(device, has_checks) : NULL;
+}
+
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   lz_device_lock(device);
   lz_recording *recording = &device->recording;

@@ -42,6 +42,9 @@ void lz_device_set_backend(lz_device *device, lz_backend *backend);
 // From now on the backend divides the steps of this device, the first, among all of its own.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// For what adds nodes without being an operator. Where a cut costs no compile, ends a step that is over a
+// cap.
+LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);
 // Queues a step of the pending checks alone, if there are any.
 LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
 LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,

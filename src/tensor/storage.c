@@ -10,8 +10,12 @@
 #include "tensor/view.h"
 
 // Up to this many patches are joined by updating the base, which XLA can do in place. More are concatenated,
-// because a long chain of updates compiles slowly.
+// because a long chain of updates compiles slowly. The executor always updates.
 enum { kMostUpdates = 8 };
+
+// A new patch moves those after it, so a buffer that is filled row by row is joined now and then, unless that
+// costs a compile.
+enum { kMostPatches = 4096 };
 
 // Seeds that tell the kinds of sites apart.
 enum { kReadSite = 1, kWriteSite, kJoinSite };
@@ -193,7 +197,8 @@ static void join_patches(lz_storage *storage) {
   lz_value base = lz_region_contents(&storage->base, &storage->recording->graph, common_dtype(storage));
   int run_count;
   bool slides = patches_slide(storage, &run_count);
-  bool updates = slides || (storage->base.kind >= LZ_REGION_PENDING && run_count <= kMostUpdates);
+  bool is_short = run_count <= kMostUpdates || !storage->recording->backend->compile_is_slow;
+  bool updates = slides || (storage->base.kind >= LZ_REGION_PENDING && is_short);
   lz_value joined = updates ? update_with_patches(storage, base, slides) : concat_with_patches(storage, base);
   replace_contents(storage, &storage->base, joined);
   if (!storage->recording->graph.error) drop_patches(storage);
@@ -225,6 +230,7 @@ static lz_region *region_for(lz_storage *storage, lz_span span) {
 }
 
 static void drop_base_if_hidden(lz_storage *storage) {
+  if (storage->patches.items[storage->patches.count - 1].span.end != storage->base.span.end) return;
   int64_t covered = 0;
   for (int i = 0; i < storage->patches.count && storage->patches.items[i].span.start == covered; i++) {
     covered = storage->patches.items[i].span.end;
@@ -240,6 +246,8 @@ static bool can_place(const lz_storage *storage, lz_span span) {
 }
 
 static void place(lz_storage *storage, lz_region region) {
+  if (storage->patches.count >= kMostPatches && !storage->recording->backend->compile_is_slow)
+    join_patches(storage);
   lz_undo_remember(storage, &region);
   if (lz_span_contains(region.span, storage->base.span)) {
     drop_patches(storage);

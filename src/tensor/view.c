@@ -84,11 +84,29 @@ static bool fit_run(const walk *path, int64_t start, int64_t count, placement *o
   return fit(path, out_place);
 }
 
+// A run of elements as dimensions like the base's last ones.
+static walk split_like(const walk *run, lz_value base) {
+  walk split = {.offset = run->offset};
+  int64_t left = run->sizes.dims[0];
+  for (int dim = lz_rank(base) - 1; dim >= 0 && left > 1; dim--) {
+    int64_t size = left % lz_dim(base, dim) ? left : lz_dim(base, dim);
+    if (size > 1) split.sizes = lz_shape_insert(split.sizes, 0, size);
+    left /= size;
+  }
+  lz_contiguous_strides(&split.sizes, split.strides);
+  return split;
+}
+
 static bool place_walk(const walk *path, lz_value base, placement *out_place) {
   int64_t total = lz_count(base);
   *out_place = (placement){0, total, lz_shape_of(base)};
   if (fit(path, out_place)) return true;
   walk merged = merge(path);
+  // A slice of a transpose can be read where it lies, but one of its flattened form cannot.
+  if (base->node->prim == LZ_TRANSPOSE && merged.sizes.rank == 1 && merged.strides[0] == 1) {
+    walk split = split_like(&merged, base);
+    if (fit(&split, out_place)) return true;
+  }
   if (fit_run(&merged, 0, total, out_place)) return true;
   // The base may not divide into rows of the outermost stride, while the part under the view does.
   int64_t count = merged.sizes.dims[0] * merged.strides[0];

@@ -94,14 +94,24 @@ static void add_node(member *members, const lz_node *node, int kernels_before) {
   if (node->prim == LZ_RESHAPE && self->node_count == 1) self->node = NULL;
 }
 
+// A fusion widens each bool to four bytes, where the plain evaluator keeps to one.
+static bool has_only_bools(const lz_fusion_nodes *group) {
+  for (int i = 0; i < group->count; i++) {
+    const lz_node *node = group->nodes[i];
+    if (lz_dtype_of(node->results) != LZ_BOOL || lz_dtype_of(node->operands[0]) != LZ_BOOL) return false;
+  }
+  return true;
+}
+
 static bool place_at_last_member(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                                  lz_value *out_results) {
   const member *members = rewriter->context, *self = &members[node->results->id];
   if (!self->node || self->leader != node->results->id) return false;
-  *out_results = lz_graph_add_like(rewriter->graph, node, operands);
-  lz_fusion_nodes nodes = {0};
+  *out_results = lz_graph_add_copy(rewriter->graph, node, operands);
+  lz_fusion_nodes nodes;
+  nodes.count = 0;
   for (int id = self->first; id >= 0; id = members[id].next) nodes.nodes[nodes.count++] = members[id].node;
-  if (!rewriter->graph->error) lz_place_fusion(rewriter, &nodes);
+  if (!has_only_bools(&nodes)) lz_place_fusion(rewriter, &nodes);
   return true;
 }
 

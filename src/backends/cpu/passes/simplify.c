@@ -1,4 +1,4 @@
-// Rewrites what recurrent networks record, step by step, into forms that suit the kernels.
+// Rewrites what loops record, turn by turn, into forms that suit the kernels.
 #include <stdlib.h>
 
 #include "backends/cpu/passes/passes.h"
@@ -32,6 +32,69 @@ static lz_value read_past_updates(const lz_bounds *bounds, lz_value x) {
   }
   lz_value part = x->node->prim == LZ_CONCAT ? part_at(bounds, x->node) : NULL;
   return part ? part : lz_slice(x, bounds, NULL);
+}
+
+// ---- A row of an input that is permuted or stored narrower. It is cut out first, or else reading each row
+// in a step of its own would rearrange the whole array each time. ----
+
+enum { MOST_PASSED_NODES = 3 };
+
+typedef struct {
+  lz_bounds bounds[LZ_MAX_RANK];
+  lz_value starts[LZ_MAX_RANK];  // All NULL for a fixed slice.
+} cut;
+
+// The same elements of the node's operand. False if they are no slice of it.
+static bool cut_operand(const lz_node *node, cut *part) {
+  lz_value x = node->results, operand = node->operands[0];
+  const cut given = *part;
+  if (node->prim == LZ_CONVERT) return true;
+  if (node->prim == LZ_TRANSPOSE) {
+    for (int dim = 0; dim < lz_rank(x); dim++) {
+      part->bounds[node->attrs[dim]] = given.bounds[dim];
+      part->starts[node->attrs[dim]] = given.starts[dim];
+    }
+    return true;
+  }
+  if (node->prim != LZ_RESHAPE || lz_rank(x) < 2 || lz_rank(operand) == 0 ||
+      lz_dim(x, 0) != lz_dim(operand, 0))
+    return false;
+  for (int dim = 1; dim < lz_rank(x); dim++) {
+    if (given.bounds[dim].size != lz_dim(x, dim)) return false;
+  }
+  for (int dim = 1; dim < lz_rank(operand); dim++) {
+    part->bounds[dim] = (lz_bounds){0, lz_dim(operand, dim), 1};
+    part->starts[dim] = given.starts[1];  // Clamped to 0.
+  }
+  return true;
+}
+
+static lz_value cut_first(const lz_node *slice, const lz_value *operands) {
+  const lz_node *passed[MOST_PASSED_NODES];
+  int count = 0;
+  lz_value x = operands[0];
+  bool has_work = false;
+  for (; count < MOST_PASSED_NODES && x->node->operand_count == 1; x = x->node->operands[0]) {
+    passed[count++] = x->node;
+    has_work |= x->node->prim != LZ_RESHAPE;
+  }
+  if (!has_work || x->node->prim != LZ_INPUT || 2 * lz_count(slice->results) >= lz_count(x)) return NULL;
+  cut part = {0};
+  lz_shape shapes[MOST_PASSED_NODES];
+  for (int dim = 0; dim < lz_rank(slice->results); dim++) {
+    part.bounds[dim] = ((const lz_bounds *)lz_node_attrs(slice))[dim];
+    part.starts[dim] = slice->operand_count > 1 ? operands[1 + dim] : NULL;
+  }
+  for (int i = 0; i < count; i++) {
+    shapes[i] = lz_shape_of(passed[i]->results);
+    for (int dim = 0; dim < shapes[i].rank; dim++) shapes[i].dims[dim] = part.bounds[dim].size;
+    if (!cut_operand(passed[i], &part)) return NULL;
+  }
+  x = lz_slice(x, part.bounds, part.starts[0] ? part.starts : NULL);
+  while (count--)
+    x = passed[count]->prim == LZ_RESHAPE ? lz_reshape(x, shapes[count])
+                                          : lz_graph_add_like(lz_graph_of(x), passed[count], &x);
+  return x;
 }
 
 // ---- A sum of shallow GEMMs, as the gradient of a shared weight is: a b + c d = [a c] [b; d] ----
@@ -87,8 +150,10 @@ static bool simplify(lz_rewriter *rewriter, const lz_node *node, const lz_value 
   lz_value result = node->results;
   if (node->prim == LZ_TRANSPOSE) {
     *out_results = lz_transpose(operands[0], lz_shape_from(node->attrs, node->attr_count));
-  } else if (lz_node_is_fixed(node, LZ_SLICE)) {
-    *out_results = read_past_updates(lz_node_attrs(node), operands[0]);
+  } else if (node->prim == LZ_SLICE) {
+    *out_results = cut_first(node, operands);
+    if (!*out_results && node->operand_count == 1)
+      *out_results = read_past_updates(lz_node_attrs(node), operands[0]);
   } else if (node->prim == LZ_ADD && lz_rank(result) == 2 && lz_dtype_of(result) == LZ_F32) {
     *out_results = join_gemms(rewriter, node, operands);
   }
