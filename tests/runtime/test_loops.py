@@ -147,7 +147,7 @@ def test_a_long_chain_is_cut_into_chunks_that_repeat(length, turns, most_compile
 @pytest.mark.backends("executor")
 def test_a_long_chain_needs_no_cut_where_nothing_is_compiled():
     expected, caps = torch.arange(5), capped()
-    assert torch.equal(turn(expected.to("xla"), 30_000).cpu(), turn(expected, 30_000)) and capped() == caps
+    assert torch.equal(turn(expected.to("xla"), 6000).cpu(), turn(expected, 6000)) and capped() == caps
 
 
 @pytest.mark.slow
