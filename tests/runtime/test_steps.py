@@ -140,6 +140,7 @@ def test_an_impossible_allocation_spoils_only_its_step():
     assert (safe * 2).tolist() == [0, 2, 4]
 
 
+@pytest.mark.backends("executor")
 def test_a_steady_step_touches_no_new_pages():
     conv = nn.Conv2d(16, 16, 3, padding=1).to("xla")
     images = randn(64, 16, 96, 96).to("xla")  # Past any size that malloc keeps for reuse: 9,216 pages.
