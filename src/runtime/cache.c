@@ -3,13 +3,16 @@
 #include <stdlib.h>
 
 // The entry that was used longest ago makes room. XLA's executables hold machine code and mappings, so they
-// are counted. The executor's are weighed, but a few are kept whatever their size.
-enum { kMostEntries = 256, kMostBytes = 32 << 20, kFewestEntries = 4 };
+// are counted. The executor's are weighed too, though a few are kept whatever their size. Most shapes never
+// come again, and fresh memory is most of what preparing one costs, so programs that were seen once get
+// little.
+enum { kMostEntries = 256, kFewestEntries = 4, kMostBytes = 32 << 20, kMostBytesSeenOnce = 2 << 20 };
 
 struct lz_cache {
   const lz_observer *observer;
   lz_monitor monitor;
   LZ_LIST(lz_compiled *) entries;
+  uint64_t dropped[4 * kMostEntries];  // Hashes of entries that made room, each at a place that it chooses.
   int64_t clock;
   atomic_int compiling;
 };
@@ -55,17 +58,31 @@ static void remove_entry(lz_cache *cache, const lz_compiled *compiled) {
   }
 }
 
+static uint64_t *dropped_slot(lz_cache *cache, lz_hash128 hash) {
+  return &cache->dropped[hash.high % LZ_COUNT_OF(cache->dropped)];
+}
+
+// NULL if those entries are within their limits.
+static const lz_compiled *find_excess(const lz_cache *cache, bool only_seen_once) {
+  const lz_compiled *oldest = NULL;
+  int64_t bytes = 0, count = 0;
+  for (int i = 0; i < cache->entries.count; i++) {
+    const lz_compiled *entry = cache->entries.items[i];
+    int64_t weight = entry->is_done ? entry->prepared.bytes : 0;
+    if (only_seen_once && (entry->has_recurred || weight == 0)) continue;
+    if (!oldest || entry->last_use < oldest->last_use) oldest = entry;
+    bytes += weight;
+    count++;
+  }
+  bool is_over = count >= kMostEntries || bytes >= (only_seen_once ? kMostBytesSeenOnce : kMostBytes);
+  return is_over && count > kFewestEntries ? oldest : NULL;
+}
+
 static void make_room(lz_cache *cache) {
-  while (cache->entries.count > kFewestEntries) {
-    const lz_compiled *oldest = cache->entries.items[0];
-    int64_t bytes = 0;
-    for (int i = 0; i < cache->entries.count; i++) {
-      const lz_compiled *entry = cache->entries.items[i];
-      if (entry->last_use < oldest->last_use) oldest = entry;
-      if (entry->is_done) bytes += entry->prepared.bytes;
-    }
-    if (cache->entries.count < kMostEntries && bytes < kMostBytes) return;
-    remove_entry(cache, oldest);
+  for (const lz_compiled *excess;
+       (excess = find_excess(cache, true)) || (excess = find_excess(cache, false));) {
+    *dropped_slot(cache, excess->hash) = excess->hash.low;
+    remove_entry(cache, excess);
   }
 }
 
@@ -121,6 +138,7 @@ static lz_status add_entry(lz_cache *cache, lz_backend *backend, const lz_plan *
   lz_program *program = lz_plan_to_program(plan);
   lz_compiled *compiled = new_entry(cache, backend);
   compiled->hash = plan->hash;
+  compiled->has_recurred = *dropped_slot(cache, plan->hash) == plan->hash.low;
   compiled->program = program;
   for (int i = 0; i < plan->nodes.count; i++) compiled->work += lz_node_work(plan->nodes.items[i]);
   if (lz_cache_explains(backend))
@@ -143,6 +161,7 @@ lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const lz_plan *plan
     remove_entry(cache, found);
     found = NULL;
   }
+  if (found) found->has_recurred = true;
   lz_status status = found ? NULL : add_entry(cache, backend, plan, history, &found);
   if (found) {
     found->references++;

@@ -17,6 +17,7 @@ typedef struct lz_compiled {
   lz_explanation *explanation;  // May be NULL.
   double work;                  // The sum of lz_node_work.
   int64_t last_use;
+  bool has_recurred;
   _Atomic int64_t run_count;
 
   atomic_bool is_done;  // Set last. After that, the rest may be read.

@@ -15,6 +15,7 @@ enum {
   MOST_KEPT_BLOCKS = 1024,
   MOST_KEPT_BYTES = 256 << 20
 };
+enum { BLOCK_UNIT = 64 << 10 };  // A multiple of any system's page.
 enum { KEPT_SECONDS = 2, UNCHECKED_BYTES = 64 << 20 };
 
 static struct {
@@ -28,30 +29,38 @@ static struct {
 
 // ---- Blocks ----
 
-// Eight sizes to each doubling, so that a shape that changes a little finds its old block.
-static size_t size_class(size_t bytes) {
-  const size_t step = (size_t)1 << (60 - __builtin_clzll(bytes));
-  return (bytes + step - 1) / step * step;
-}
-
-static lz_buffer *map_block(size_t bytes, bool is_arena) {
-  const size_t capacity = size_class(bytes), slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
-  char *mapping = mmap(NULL, capacity + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return NULL;
-  lz_buffer *block = lz_alloc(sizeof(lz_buffer));
-  *block = (lz_buffer){.data = mapping + (slack ? -(uintptr_t)mapping % HUGE_PAGE : 0),
-                       .mapping = mapping,
-                       .mapped_bytes = capacity + slack,
-                       .capacity = capacity,
-                       .is_arena = is_arena};
-  // Huge pages fault and miss the TLB far less. Only whole ones are asked for, so none is wasted.
-  if (slack) (void)madvise(block->data, (is_arena ? capacity : bytes) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-  return block;
+// Huge pages fault and miss the TLB far less, but only an aligned range can have them.
+static char *map_aligned(size_t bytes) {
+  const size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+  char *start = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return NULL;
+  const size_t before = slack ? -(uintptr_t)start % HUGE_PAGE : 0;
+  if (before) munmap(start, before);
+  if (slack) munmap(start + before + bytes, slack - before);
+  return start + before;
 }
 
 static void unmap_block(lz_buffer *block) {
-  munmap(block->mapping, block->mapped_bytes);
+  if (block) munmap(block->data, block->capacity);
   free(block);
+}
+
+// Consumes `donor`, which may be NULL, and whose pages then need not be faulted in again.
+static lz_buffer *map_block(size_t capacity, bool is_arena, lz_buffer *donor) {
+  char *data = map_aligned(capacity);
+  if (data && donor &&
+      mremap(donor->data, donor->capacity, capacity, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED) {
+    munmap(data, capacity);
+    data = NULL;
+  }
+  if (!data) {
+    unmap_block(donor);
+    return NULL;
+  }
+  if (capacity >= HUGE_PAGE) (void)madvise(data, capacity, MADV_HUGEPAGE);
+  lz_buffer *block = donor ? donor : lz_alloc(sizeof(lz_buffer));
+  *block = (lz_buffer){.data = data, .capacity = capacity, .is_arena = is_arena};
+  return block;
 }
 
 // ---- Those that are kept. All under the mutex. ----
@@ -64,21 +73,23 @@ static lz_buffer *take(int index) {
   return block;
 }
 
-// The smallest, and of those the latest, whose memory is the likeliest to be in a cache.
-static lz_buffer *take_fitting(size_t bytes, bool is_arena) {
+// The nearest in size that is larger by at most a half, or any larger arena; or, if it `may_be_smaller`, the
+// largest that is. Of equal ones the latest, whose memory is the likeliest to be in a cache.
+static lz_buffer *take_nearest(size_t bytes, bool is_arena, bool may_be_smaller) {
   int best = -1;
-  for (int i = kept.count - 1; i >= 0; i--) {
+  size_t best_distance = is_arena || may_be_smaller ? SIZE_MAX : bytes / 2;
+  for (int i = kept.count - 1; i >= 0 && best_distance; i--) {
     const lz_buffer *block = kept.blocks[i];
-    if (block->is_arena != is_arena || block->capacity < bytes ||
-        (!is_arena && block->capacity > bytes + bytes / 2))
-      continue;
-    if (best < 0 || block->capacity < kept.blocks[best]->capacity) best = i;
-    if (block->capacity == size_class(bytes)) break;
+    if (block->is_arena != is_arena || (block->capacity < bytes) != may_be_smaller) continue;
+    const size_t distance = may_be_smaller ? bytes - block->capacity : block->capacity - bytes;
+    if (distance >= best_distance) continue;
+    best = i;
+    best_distance = distance;
   }
   return best < 0 ? NULL : take(best);
 }
 
-// A new block displaces as much of its own kind.
+// Frees the oldest of that kind.
 static void displace(size_t bytes, bool is_arena) {
   size_t freed = 0;
   for (int i = 0; i < kept.count && freed < bytes;) {
@@ -130,6 +141,16 @@ static bool has_room(size_t bytes) {
   return true;
 }
 
+// A new block displaces as much of what is kept.
+static lz_buffer *grow(size_t capacity, bool is_arena) {
+  lz_buffer *donor = take_nearest(capacity, is_arena, /*may_be_smaller=*/true);
+  const size_t added = capacity - (donor ? donor->capacity : 0);
+  displace(added, is_arena);
+  if (has_room(added)) return map_block(capacity, is_arena, donor);
+  unmap_block(donor);
+  return NULL;
+}
+
 // ---- Buffers ----
 
 void lz_cpu_memory_trim(void) {
@@ -145,10 +166,12 @@ static lz_buffer *try_create(size_t bytes, bool is_arena) {
     if (buffer) *buffer = (lz_buffer){(char *)(buffer + 1) + -(uintptr_t)(buffer + 1) % LZ_CACHE_LINE};
     return buffer;
   }
+  // An arena's last huge page would otherwise be split as it grows.
+  const size_t unit = is_arena && bytes > HUGE_PAGE ? HUGE_PAGE : BLOCK_UNIT,
+               capacity = (bytes + unit - 1) / unit * unit;
   pthread_mutex_lock(&kept.mutex);
-  lz_buffer *block = take_fitting(bytes, is_arena);
-  if (!block) displace(bytes, is_arena);
-  if (!block && has_room(bytes)) block = map_block(bytes, is_arena);
+  lz_buffer *block = take_nearest(capacity, is_arena, /*may_be_smaller=*/false);
+  if (!block) block = grow(capacity, is_arena);
   pthread_mutex_unlock(&kept.mutex);
   // Small runs do not keep a large arena alive.
   if (block && bytes >= block->capacity / 4) block->needed_ns = 0;
@@ -167,7 +190,7 @@ lz_buffer *lz_cpu_buffer_create(int64_t bytes) { return create(bytes, /*is_arena
 lz_buffer *lz_cpu_arena_create(int64_t bytes) { return create(bytes, /*is_arena=*/true); }
 
 void lz_cpu_buffer_release(lz_buffer *buffer) {
-  if (!buffer || !buffer->mapping) {
+  if (!buffer || !buffer->capacity) {
     free(buffer);
     return;
   }

@@ -12,8 +12,7 @@
 struct lz_buffer {
   char *data;  // On a cache line boundary, unless it is a view of someone else's.
   // For a block from the system:
-  void *mapping;
-  size_t mapped_bytes, capacity;
+  size_t capacity;
   bool is_arena;
   int64_t needed_ns;  // When it was last put to good use.
 };
