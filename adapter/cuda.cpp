@@ -17,7 +17,7 @@ bool copy_to_cuda(at::Tensor &self, const at::Tensor &source, c10::Device gpu) {
   const void *address = nullptr;
   lz_storage *owner = nullptr;
   const lz_status status = lz_tensor_lend(&described, &address, &owner);
-  const std::unique_ptr<lz_storage, void (*)(lz_storage *)> loan(owner, lz_storage_release);
+  const std::unique_ptr<lz_storage, void (*)(lz_storage *)> borrowed(owner, lz_storage_release);
   if (is_declined(status)) return false;
   self.copy_(at::from_blob(const_cast<void *>(address), source.sizes(), source.options().device(gpu)));
   wait_for_cuda(gpu);

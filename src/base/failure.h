@@ -1,4 +1,4 @@
-// An error that is found after the call that caused it has returned. Whatever it has spoiled shares it, and
+// An error that is found after the call that caused it has returned. Whatever it has touched shares it, and
 // it is raised at least once. Thread-safe.
 #ifndef LZ_BASE_FAILURE_H_
 #define LZ_BASE_FAILURE_H_

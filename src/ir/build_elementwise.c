@@ -111,7 +111,7 @@ static lz_value add_convert(lz_value x, lz_dtype dtype) {
 }
 
 static lz_value convert_real(lz_value x, lz_dtype dtype) {
-  // XLA saturates, where the CPU goes through a wider integer and wraps.
+  // The primitive saturates, where PyTorch goes through a wider integer and wraps.
   bool wraps = lz_dtype_is(dtype, LZ_KIND_INTEGER) && (lz_dtype_bytes(dtype) < 4 || dtype == LZ_U32);
   return add_convert(wraps && lz_is(x, LZ_KIND_FLOAT) ? add_convert(x, LZ_I64) : x, dtype);
 }

@@ -17,7 +17,7 @@ static const char *fault_in_nodes(const lz_program *program) {
   int parameter_count = 0;
   for (int i = 0; i < graph->nodes.count; i++) {
     const lz_node *node = graph->nodes.items[i];
-    if (lz_node_has(node, LZ_PRIM_COMPOSITE)) return "a coarse node was not expanded";
+    if (lz_node_has(node, LZ_PRIM_COMPOSITE)) return "a composite node was not expanded";
     if (node->prim == LZ_KERNEL) return "it calls one of the CPU's kernels";
     if (!can_split(program, node->results, node->sharding)) return "a sharding does not fit its node";
     if (lz_node_has(node, LZ_PRIM_PARAMETER)) {

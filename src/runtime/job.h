@@ -53,7 +53,7 @@ void lz_job_release(lz_job *job);
 // Starts it, after every job that it reads from was started. A failure is kept for later.
 void lz_job_launch(lz_job *job);
 void lz_job_wait(lz_job *job);
-// Finds which checks failed, and undoes what a failure has spoiled. Call for the jobs of a device in their
+// Finds which checks failed, and undoes what a failure has touched. Call for the jobs of a device in their
 // order, and not during a later one's launch.
 void lz_job_settle(lz_job *job);
 // Makes each output ready or poisoned.

@@ -70,8 +70,8 @@ static bool is_donatable(const lz_node *node) {
          lz_count(node->results) > 1;
 }
 
-// XLA must copy a donor that is still needed when its aliased output is written. So an output takes only the
-// input that it is an update of, element for element, as a weight's is after an optimizer's step.
+// A backend must copy a donor that is still needed when its aliased output is written. So an output takes
+// only the input that it is an update of, element for element, as a weight's is after an optimizer's step.
 static int inherited_parameter(const lz_plan *plan, const lz_node *node) {
   bool updates_first = node->prim == LZ_SLICE_UPDATE || node->prim == LZ_SCATTER ||
                        node->prim == LZ_RESHAPE || node->prim == LZ_SHARD;

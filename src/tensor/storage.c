@@ -9,7 +9,7 @@
 #include "tensor/undo.h"
 #include "tensor/view.h"
 
-// Up to this many patches are joined by updating the base, which XLA can do in place. More are concatenated,
+// Up to this many patches are joined by updating the base, which can be done in place. More are concatenated,
 // because a long chain of updates compiles slowly. The executor always updates.
 enum { kMostUpdates = 8 };
 

@@ -15,7 +15,7 @@ from lazuli import _native, runtime
 
 @dataclasses.dataclass
 class _Ledger:
-    failures_seen: int
+    failures_seen: int = 0
     # One of the host's step counts, which loading a state replaces.
     witness: torch.Tensor | None = None
     # Updates since then, as the host and the device count them. The latter is undone with the weights.
@@ -24,6 +24,20 @@ class _Ledger:
 
 
 _ledgers: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Ledger] = weakref.WeakKeyDictionary()
+
+
+def _ledger_of(optimizer: torch.optim.Optimizer) -> _Ledger | None:
+    """None for one whose first parameter is not on xla."""
+    if torch.compiler.is_compiling():
+        return None
+    if (ledger := _ledgers.get(optimizer)) is None:
+        first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+        if getattr(first, "is_xla", False):
+            ledger = _ledgers[optimizer] = _Ledger()
+            # A wrapper, such as accelerate's, has no hooks of its own.
+            if hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
+                optimizer.register_state_dict_pre_hook(_recover)
+    return ledger
 
 
 def _host_count(state: object) -> torch.Tensor | None:
@@ -37,10 +51,10 @@ def _is_poisoned(value: object) -> bool:
 
 
 def _recover(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    ledger = None if torch.compiler.is_compiling() else _ledgers.get(optimizer)
+    ledger = _ledger_of(optimizer)
     if ledger is None or ledger.failures_seen == _native.core().lz_runtime_failure_count():
         return
-    runtime.wait()
+    runtime.wait()  # Raises an error that has not been told yet, before any part of the update is made.
     ledger.failures_seen = _native.core().lz_runtime_failure_count()
     counts = [count for state in optimizer.state.values() if (count := _host_count(state)) is not None]
     if ledger.applied is not None and any(count is ledger.witness for count in counts):
@@ -54,14 +68,9 @@ def _recover(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _note_update(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or not optimizer.state:
+    if (ledger := _ledger_of(optimizer)) is None or not optimizer.state:
         return
     parameter, state = next(iter(optimizer.state.items()))
-    if not getattr(parameter, "is_xla", False):
-        return
-    if (ledger := _ledgers.get(optimizer)) is None:
-        ledger = _ledgers[optimizer] = _Ledger(failures_seen=0)
-        optimizer.register_state_dict_pre_hook(_recover)
     if (count := _host_count(state)) is None:
         return
     if ledger.applied is None or count is not ledger.witness:

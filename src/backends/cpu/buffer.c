@@ -16,7 +16,10 @@ enum {
   MOST_KEPT_BYTES = 256 << 20
 };
 enum { BLOCK_UNIT = 64 << 10 };  // A multiple of any system's page.
-enum { KEPT_SECONDS = 2, UNCHECKED_BYTES = 64 << 20 };
+enum { UNCHECKED_BYTES = 64 << 20 };
+
+// How long a block is kept that nothing uses, and an arena of which runs use less than a quarter.
+static const int64_t IDLE_NS = 2000000000, OVERSIZED_NS = 20000000000;
 
 static struct {
   pthread_mutex_t mutex;
@@ -104,7 +107,7 @@ static void displace(size_t bytes, bool is_arena) {
 
 static void drop_older_than(int64_t time_ns) {
   for (int i = kept.count - 1; i >= 0; i--) {
-    if (kept.blocks[i]->needed_ns < time_ns) unmap_block(take(i));
+    if (kept.blocks[i]->released_ns < time_ns) unmap_block(take(i));
   }
 }
 
@@ -113,7 +116,7 @@ static void *reap(void *unused) {
   for (bool goes_on = true; goes_on;) {
     sleep(1);
     pthread_mutex_lock(&kept.mutex);
-    drop_older_than(lz_now_ns() - KEPT_SECONDS * INT64_C(1000000000));
+    drop_older_than(lz_now_ns() - IDLE_NS);
     goes_on = kept.has_reaper = kept.count > 0;
     pthread_mutex_unlock(&kept.mutex);
   }
@@ -173,7 +176,6 @@ static lz_buffer *try_create(size_t bytes, bool is_arena) {
   lz_buffer *block = take_nearest(capacity, is_arena, /*may_be_smaller=*/false);
   if (!block) block = grow(capacity, is_arena);
   pthread_mutex_unlock(&kept.mutex);
-  // Small runs do not keep a large arena alive.
   if (block && bytes >= block->capacity / 4) block->needed_ns = 0;
   return block;
 }
@@ -194,9 +196,9 @@ void lz_cpu_buffer_release(lz_buffer *buffer) {
     free(buffer);
     return;
   }
-  const int64_t now_ns = lz_now_ns();
-  if (!buffer->needed_ns) buffer->needed_ns = now_ns;
-  if (now_ns - buffer->needed_ns > KEPT_SECONDS * INT64_C(1000000000)) {
+  buffer->released_ns = lz_now_ns();
+  if (!buffer->needed_ns) buffer->needed_ns = buffer->released_ns;
+  if (buffer->released_ns - buffer->needed_ns > OVERSIZED_NS) {
     unmap_block(buffer);
     return;
   }

@@ -14,7 +14,7 @@ struct lz_buffer {
   // For a block from the system:
   size_t capacity;
   bool is_arena;
-  int64_t needed_ns;  // When it was last put to good use.
+  int64_t released_ns, needed_ns;  // When it was last used, and last at least a quarter of it.
 };
 
 // Uninitialized, or NULL.

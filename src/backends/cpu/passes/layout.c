@@ -1,4 +1,4 @@
-// Keeps images channels-last between kernels, which XLA's layout assignment does not do on the CPU.
+// Keeps images channels-last between kernels.
 //
 // A kernel's result enters the graph through a transpose to PyTorch's order. A node that reads such a
 // transpose is rebuilt to read what is under it, and its result is transposed instead. So the transposes sink
