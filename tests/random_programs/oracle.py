@@ -61,6 +61,11 @@ class Oracle(Machine):
         self.forward_noise, self.largest_gradient, self.largest_count = 0.0, 1.0, 1
 
     def run(self, line):
+        # oneDNN's filter gradient in bfloat16 can be garbage for an image that is one pixel wide.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+            self._run(line)
+
+    def _run(self, line):
         if not line.target:
             return super().run(line)
         named = [self.names.get(name) for name in line.operand_names]
@@ -92,6 +97,8 @@ class Oracle(Machine):
         is_view = line.is_assignment and any(
             result.untyped_storage() is x.untyped_storage() for x in self.operands
         )
+        if inherited and not _rounding(result) and not line.gap:
+            raise Undecided  # A cast to an integer.
         if is_view or (line.is_exact and not inherited) or not _rounding(result):
             return
         gain = eval(line.gain, self.names, {"largest": largest}) if line.gain else 1

@@ -13,7 +13,7 @@ from lazuli import metrics, runtime
 
 def products(count, size=512):
     "Work that grows with both arguments. The result is all ones."
-    x = torch.ones(size, size, device="xla")
+    x = torch.ones(size, size).to("xla")  # XLA would fold the products of a constant.
     for _ in range(count):
         x = x @ x / size
     return x
