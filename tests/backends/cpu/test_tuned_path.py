@@ -236,6 +236,12 @@ def test_winograd_does_not_spread_what_is_not_finite(special):
     assert_all_close([actual], [F.conv2d(x.double(), weight.double(), padding=1).float()])
 
 
+def test_layer_norm_of_a_long_row_with_many_equal_values():
+    x = torch.where(torch.rand(500_000) < 0.5, 1.0, randn(500_000) * 0.7)
+    actual = F.layer_norm(x.to("xla"), x.shape).cpu()
+    torch.testing.assert_close(actual, F.layer_norm(x.double(), x.shape).float(), rtol=2e-6, atol=2e-6)
+
+
 def test_a_program_gives_the_same_bits_twice():
     model, image = Residual(24), randn(8, 24, 21, 19)
     first = results_on("xla", model, image)

@@ -61,10 +61,18 @@ void LZ_SIMD(norm_row)(const lz_norm_row_args *args) {
   lz_vec sums = {0}, errors = {0}, squares = {0};
   for (int64_t at = 0; at < row.width; at += LZ_LANES) sums += lz_vec_load_first(row.x + at, row.width - at);
   const float guess = lz_vec_sum(sums) / width;
-  for (int64_t at = 0; at < row.width; at += LZ_LANES) {
-    const lz_vec d = centered(row.x + at, row.width - at, guess);
-    errors += d;
-    squares += d * d;
+  // By blocks, since each term loses more to rounding as the sum that it joins grows.
+  enum { kBlock = 128 * LZ_LANES };
+  for (int64_t start = 0; start < row.width; start += kBlock) {
+    const int64_t end = start + kBlock < row.width ? start + kBlock : row.width;
+    lz_vec block_errors = {0}, block_squares = {0};
+    for (int64_t at = start; at < end; at += LZ_LANES) {
+      const lz_vec d = centered(row.x + at, row.width - at, guess);
+      block_errors += d;
+      block_squares += d * d;
+    }
+    errors += block_errors;
+    squares += block_squares;
   }
   // What rounding took from the first sum shows up as the mean of the deviations.
   const float error = lz_vec_sum(errors) / width, mean_square = lz_vec_sum(squares) / width;
