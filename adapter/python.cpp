@@ -1,5 +1,7 @@
 // Errors and calls that go up to Python. Python implements a few `lazuli::` operators, so the dispatcher
 // takes the GIL and carries exceptions both ways, and the adapter needs no Python.h.
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
 #include <cstdio>
 #include <exception>
@@ -76,7 +78,9 @@ Stack call_python(const char *name, Stack arguments) {
 void register_python(torch::Library &ops) {
   ops.def("prepare_exit", [] {
     python_is_exiting = true;
-    lz_runtime_prepare_exit();
+    // XLA's threads may yet register destructors, which would run before the core's exit handler. This
+    // thread's own destructors run before all of those, so the handler is registered from one.
+    thread_local const auto at_exit = c10::make_scope_exit(lz_runtime_prepare_exit);
   });
   static const lz_host host = {user_line, interrupted, warn};
   lz_runtime_set_host(&host);

@@ -13,7 +13,8 @@ from lazuli import metrics, runtime
 
 def products(count, size=512):
     "Work that grows with both arguments. The result is all ones."
-    x = torch.ones(size, size).to("xla")  # XLA would fold the products of a constant.
+    # XLA would fold the products of a constant, and an upload that nothing names would end the step.
+    x = upload = torch.ones(size, size).to("xla")
     for _ in range(count):
         x = x @ x / size
     return x
