@@ -14,6 +14,8 @@ from workloads import small_convnet
 import torch_xla_py.utils as xu
 import torch_xla_py.xla_model as xm
 
+pytestmark = pytest.mark.backends("executor")
+
 
 def test_fitting_a_line():
     def count_close(output, target):

@@ -14,6 +14,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.parallel_loader as pl
 from torch_xla._fastai import patches
 
+pytestmark = pytest.mark.backends("executor")
+
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_xla.debug.metrics as met
 
+pytestmark = pytest.mark.backends("executor")
+
 PAGE = CHECKOUT / "docs" / "patches.md"
 
 

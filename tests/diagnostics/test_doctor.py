@@ -11,6 +11,8 @@ from support.programs import environment_with
 
 from lazuli import _checks, _plugins
 
+pytestmark = pytest.mark.backends("executor")
+
 
 def examine(*arguments, **environment):
     """What was found for each topic, as (state, text)."""

@@ -22,7 +22,7 @@ FOLDER = TESTS / "opinfo"
 @pytest.mark.backends("executor", "reference", "xla")
 def test_seeded_part_fails_only_as_listed(backend):
     """XLA's part is the smallest, since each call compiles."""
-    part = {"executor": "1000", "reference": "300", "xla": "120"}[backend]
+    part = {"executor": "2000", "reference": "300", "xla": "120"}[backend]
     command = [
         sys.executable,
         FOLDER,

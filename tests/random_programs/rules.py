@@ -27,6 +27,7 @@ class Rule:
     gain: str = ""  # How much it magnifies an operand's error. `largest` is their largest magnitude.
     gap: str = ""  # How far each element is from where the result jumps.
     gradient_gap: str = ""  # The same, where only the gradient jumps.
+    needs: str = "True"  # A further condition on {a}.
 
 
 def exact(kinds, *texts, **options):
@@ -205,6 +206,7 @@ LAYERS = [
         "{t} = F.scaled_dot_product_attention({a}[:, :, -3:], {b}, {c}, like({s}, {a}[0, 0].t()[:1]))",
         ranks=(4,),
         gain="largest ** 2",
+        needs="{a}.shape[-1] > 1",  # With heads of width 1, the CPU's gradient through a batch norm is wrong.
     ),
     *rounded(
         FLOAT,

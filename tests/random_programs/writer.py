@@ -168,6 +168,8 @@ class _Writer:
 
     def apply_rule(self, rule, name):
         fields = _Fields(self, name)
+        if not eval(rule.needs.format_map(fields), self.oracle.names):
+            raise ValueError(rule.needs)
         text, *notes = (
             part.format_map(fields) for part in (rule.text, rule.gain, rule.gap, rule.gradient_gap)
         )
