@@ -29,6 +29,9 @@ enum {
   LZ_OP_ALLOWS_OVERLAP = 32,
   // An `out=` tensor may not even be one of the arguments, nor overlap one once it has been resized.
   LZ_OP_DISJOINT_OUT = 64,
+  // PyTorch's kernel takes a promoted number as a parameter, not as a tensor, which matters to the result's
+  // strides.
+  LZ_OP_BINDS_NUMBERS = 128,
 };
 
 #define LZ_ARG(index) (1U << (index))

@@ -115,9 +115,24 @@ static lz_value cast_for_target(lz_call *call, lz_value value, const lz_arg *tar
 
 // ---- Results ----
 
-static bool all_contiguous(const lz_call *call) {
+// PyTorch's shortcut is for contiguous operands of one shape, where a number counts as one of no dimensions.
+// Without it, contiguous operands can still give a dimension of size 1 another stride, which `expand`
+// reveals.
+static bool gives_contiguous(const lz_call *call, const lz_shape *shape) {
+  bool has_one_shape = true;
   for (int i = 0; i < call->arg_count; i++) {
-    if (call->args[i].kind == LZ_ARG_TENSOR && !lz_tensor_is_contiguous(&call->args[i].tensor)) return false;
+    const lz_arg *arg = &call->args[i];
+    if (arg->kind == LZ_ARG_TENSOR) {
+      if (!lz_tensor_is_contiguous(&arg->tensor)) return false;
+      has_one_shape &= arg->tensor.rank == shape->rank &&
+                       (shape->rank == 0 ||
+                        memcmp(arg->tensor.sizes, shape->dims, (size_t)shape->rank * sizeof(int64_t)) == 0);
+    }
+    bool is_operand = (call->op->promotes & LZ_ARG(i)) && !(call->op->flags & LZ_OP_BINDS_NUMBERS);
+    if (arg->kind == LZ_ARG_HOST_SCALAR || (arg->kind == LZ_ARG_SCALAR && is_operand)) has_one_shape = false;
+  }
+  for (int i = 0; !has_one_shape && i < shape->rank; i++) {
+    if (shape->dims[i] == 1) return false;
   }
   return true;
 }
@@ -128,7 +143,7 @@ static void choose_strides(const lz_call *call, int index, const lz_shape *shape
   lz_shape order;
   if (chosen && chosen->rank == shape->rank) {
     order = *chosen;
-  } else if (is_pointwise(call) && !all_contiguous(call)) {
+  } else if (is_pointwise(call) && !gives_contiguous(call, shape)) {
     order = lz_pointwise_order(call->args, call->arg_count, shape);
   } else if ((call->op->flags & LZ_OP_KEEPS_FORMAT) && index == 0 && first->kind == LZ_ARG_TENSOR &&
              first->tensor.rank == shape->rank && lz_suggests_channels_last(&first->tensor)) {

@@ -8,6 +8,27 @@ from support.harness import assert_matches_cpu, assert_same_error, randn, same_a
 import torch_xla
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x + 1,
+        lambda x: 2 * x,
+        lambda x: x > 0,
+        lambda x: x + x,
+        lambda x: x + x[0],
+        lambda x: x * x.sum(),
+        lambda x: x.neg(),
+        lambda x: x**3,
+        lambda x: x.clamp(0, 1),
+        lambda x: x.clamp_min(0),
+        lambda x: x.lerp(x, 0.5),
+    ],
+)
+def test_a_dimension_of_size_one_gets_the_cpus_stride(compute):
+    x = randn(1, 2)
+    assert compute(x.to("xla").t()).stride() == compute(x.t()).stride()
+
+
 def test_empty_view_of_an_expanded_tensor_may_be_written():
     assert_matches_cpu(lambda x: x.expand(4, 3)[:, :0].mul_(2), randn(3), grad=False)
 
