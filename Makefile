@@ -128,9 +128,10 @@ test-threads: $(VENV)/ready
 test-python: build
 	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS)
 
-# The quick tests, the examples and the workloads again, on the path that accelerators take.
+# The quick tests and the workloads again, on the path that accelerators take. The larger examples would take over
+# ten minutes more: pytest --backend xla -m examples
 test-xla: build
-	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --backend xla -m "not install and not jobs and not slow"
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --backend xla -m "not examples and not install and not jobs and not slow"
 
 test-device: build-for-device
 	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 -m "not jobs" \

@@ -116,6 +116,7 @@ def test_resnet50_on_a_folder(folder):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_efficientnet_with_a_new_cutmix_box_at_each_step(folder, monkeypatch):
     """Three of B0's sixteen blocks, since compiling all of them is slow."""
     stages = [MBConvConfig(1, 3, 1, 32, 16, 1), MBConvConfig(6, 5, 2, 16, 24, 2)]
@@ -130,6 +131,7 @@ def test_all_of_efficientnet_b0(folder):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_dcgan(folder):
     assert_fell(assert_trains_as_on_the_cpu(train_dcgan, folder), "Discriminator")
     grid = read_pixels("dcgan.png")
@@ -138,6 +140,7 @@ def test_dcgan(folder):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_style_transfer(folder):
     torch.save(resnet18().state_dict(), "judge.pt")
     save_image(torch.rand(3, 1, 1) * torch.rand(30, 41), "style.png")
@@ -163,6 +166,7 @@ def assert_classifies_as_on_the_cpu(*arguments):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_classify_with_weights_from_a_file(folder):
     model = resnet50(zero_init_residual=True)
     model.fc.weight.data *= 100  # Spreads the chances, so that rounding cannot reorder them.

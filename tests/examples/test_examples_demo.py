@@ -35,6 +35,7 @@ def mock_download(monkeypatch, tmp_path):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_trains_on_digits_when_the_download_fails(mock_download):
     def fail(root, download):
         raise RuntimeError("no network")
@@ -46,6 +47,7 @@ def test_trains_on_digits_when_the_download_fails(mock_download):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("executor", "xla")
 def test_quick_mode_trains_on_part_of_a_given_folder(tmp_path, capsys):
     for split, labels in ("train", [0, 1] * 3000), ("t10k", [0, 1] * 300):
         write_idx(tmp_path, split, stripes(labels, colours=1), labels)
