@@ -12,6 +12,11 @@ enum { kMostDepth = 2500, kMostNodes = 100000, kMostStrandedBytes = 1 << 30 };
 // Where a cut costs no compile, it need not wait so long to free the inputs that only the step holds.
 enum { kMostCheaplyStrandedBytes = 32 << 20 };
 
+// What a cap made a result of is usually dropped at once. If that ended the next step, a chain over large
+// tensors would be cut at every link, and nothing fused. So it counts only once the step has this many
+// operators.
+enum { kLeastOpsAfterCap = 128 };
+
 // A step with so many nodes, and so many turns of one loop, would gain nothing from more but a longer
 // compile.
 enum { kMostLoopNodes = 10000, kMostTurns = 64 };
@@ -65,8 +70,10 @@ static loop find_loop(const lz_caps *caps, int count) {
 
 static bool is_over(const lz_caps *caps, const lz_recording *recording, int64_t times) {
   bool is_slow = recording->backend->compile_is_slow;
+  int64_t stranded =
+      recording->stranded_bytes - (step_length(caps) < kLeastOpsAfterCap ? caps->carried_bytes : 0);
   return (is_slow && recording->graph.depth >= times * kMostDepth) ||
-         recording->stranded_bytes >= times * (is_slow ? kMostStrandedBytes : kMostCheaplyStrandedBytes) ||
+         stranded >= times * (is_slow ? kMostStrandedBytes : kMostCheaplyStrandedBytes) ||
          lz_max64(recording->graph.nodes.count, step_length(caps)) >= times * kMostNodes;
 }
 
@@ -100,7 +107,8 @@ static int next_cut_of_long_loop(const lz_caps *caps) {
   return length;
 }
 
-void lz_caps_end_step(lz_caps *caps, bool is_capped) {
+void lz_caps_end_step(lz_caps *caps, bool is_capped, int64_t output_bytes) {
+  caps->carried_bytes = is_capped ? output_bytes : 0;
   caps->due = caps->looked_at = 0;
   if (!is_capped || caps->ops.count == 0) {
     caps->step_start = caps->ops.count = 0;

@@ -71,9 +71,12 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     device->uncapped_step_count += cause != LZ_CUT_CAP;
   }
   if (!only) {
+    int64_t output_bytes = 0;
+    for (int i = 0; i < plan->outputs.count; i++)
+      output_bytes += lz_type_bytes(plan->outputs.items[i].value->type);
     lz_recording_reset(recording);
     lz_history_end_step(&device->history, recording->device, start_ns);
-    lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP);
+    lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP, output_bytes);
     device->numerics = LZ_LOOSEST_NUMERICS;
     device->thread = 0;
   }

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lazuli.runtime
 import torch_xla
+from torch_xla.debug import metrics
+
 
 pytestmark = pytest.mark.backends("executor")
 
@@ -34,6 +36,16 @@ def test_the_turns_of_a_loop_share_their_temporaries():
     for turn in range(20):
         total = total + (x * turn).cumsum(0).exp()
     assert temporaries(total) <= 3 * 4 * MIB
+
+
+def test_a_chain_over_a_large_tensor_is_not_cut_at_every_link():
+    x = ones(4096, 4096)
+    torch_xla.sync()
+    before = metrics.counter_value("CappedStep") or 0
+    for _ in range(100):
+        x = x + 1
+    assert x[-1, -1].item() == 101
+    assert metrics.counter_value("CappedStep") - before == 1
 
 
 def test_checkpointing_lowers_the_peak():
