@@ -102,7 +102,7 @@ def test_ordinary_programs_get_none():
 
 def test_the_peak_of_memory_falls():
     source = """
-        import resource, sys, torch, torch_xla
+        import re, torch, torch_xla
         from torch import nn
         from torch.utils.checkpoint import checkpoint
 
@@ -113,7 +113,8 @@ def test_the_peak_of_memory_falls():
                 y = y + run(block.to("xla"), y)
             y.sum().backward()
             x.grad.cpu()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            # Not getrusage, whose peak starts at the parent's.
+            return int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 
         again = lambda block, y: checkpoint(block, y, use_reentrant=False)
         idle, recomputing, keeping = train(8, again), train(8192, again), train(8192, nn.Module.__call__)

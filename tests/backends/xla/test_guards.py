@@ -10,6 +10,12 @@ import lazuli.runtime
 pytestmark = pytest.mark.backends("xla")
 
 
+@pytest.fixture(autouse=True)
+def _no_pending_checks():
+    """Or an earlier test's check of an index would be part of this one's program."""
+    lazuli.runtime.end_step(wait=True)
+
+
 def shifted(x):
     x[1:] = x[:-1].clone()
     return x
@@ -33,7 +39,6 @@ def test_only_the_cpu_gets_its_guards(compute, sign_of_guard):
     assert sign_of_guard in lazuli.runtime.stablehlo(result)
     assert sign_of_guard not in lazuli.runtime.stablehlo(result, cuda=True)
     assert sign_of_guard not in lazuli.runtime.stablehlo(result, tpu=True)
-    lazuli.runtime.end_step(wait=True)  # Or the check of an index would reach into the next test's program.
 
 
 @pytest.mark.parametrize("target", [{}, {"cuda": True}, {"tpu": True}])
