@@ -1,6 +1,5 @@
 #include "base/limits.h"
 
-#include <inttypes.h>
 #include <limits.h>
 #include <math.h>
 #include <sched.h>
@@ -75,8 +74,4 @@ int64_t lz_memory_headroom(void) {
   double held = isfinite(pages) ? pages * (double)sysconf(_SC_PAGESIZE) : 0;
   double memory = fmin((double)machine.totalram * machine.mem_unit, cgroup_limit("memory", bytes_of));
   return (int64_t)(memory + (double)machine.totalswap * machine.mem_unit - held);
-}
-
-lz_status lz_out_of_memory(int64_t bytes) {
-  return lz_status_create(LZ_OUT_OF_MEMORY, "Out of memory allocating %" PRId64 " bytes", bytes);
 }

@@ -48,11 +48,16 @@ static lz_status read_files(int folder, lz_export_files *files, lz_manifest *man
                                 : NULL;
 }
 
+static void release_bytes(lz_bytes *bytes) {
+  free((void *)bytes->data);
+  bytes->data = NULL;
+  bytes->size = 0;
+}
+
 void lz_folder_release(lz_export_files *files) {
-  free((void *)files->manifest.data);
-  free((void *)files->program.data);
-  free((void *)files->weights.data);
-  *files = (lz_export_files){0};
+  release_bytes(&files->manifest);
+  release_bytes(&files->program);
+  release_bytes(&files->weights);
 }
 
 lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manifest *out_manifest) {

@@ -13,7 +13,6 @@ import lazuli.runtime
 import torch_xla
 from torch_xla.debug import metrics
 
-
 pytestmark = pytest.mark.backends("executor")
 
 MIB = 2**20
