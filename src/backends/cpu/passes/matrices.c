@@ -79,9 +79,9 @@ static bool place_gemm(const lz_node *node, lz_value a, lz_value b, lz_value *ou
 
 static bool place_layer_norm(lz_kernel_call call, const lz_node *node, const lz_value *operands,
                              lz_value *out_results) {
-  lz_value inputs[LZ_CALL_MAX_OPERANDS] = {0};
+  lz_value inputs[LZ_CALL_MAX_OPERANDS] = {floats(operands[0])};
   lz_type types[LZ_CALL_MAX_RESULTS];
-  for (int i = 0; i < node->operand_count; i++) inputs[i] = floats(operands[i]);
+  for (int i = 1; i < node->operand_count; i++) inputs[i] = floats(operands[i]);
   for (int i = 0; i < node->result_count; i++) types[i] = LZ_FLOATS(lz_shape_of(node->results + i));
   const lz_columns shape = {lz_dim(operands[0], 0), lz_dim(operands[0], 1)};
   const lz_node_spec spec = {.operands = inputs,
