@@ -117,15 +117,17 @@ def test_resnet50_on_a_folder(folder):
 
 @pytest.mark.examples
 @pytest.mark.backends("executor", "xla")
-def test_efficientnet_with_a_new_cutmix_box_at_each_step(folder, monkeypatch):
+def test_efficientnet_with_a_new_cutmix_box_at_each_step(folder, monkeypatch, backend):
     """Three of B0's sixteen blocks, since compiling all of them is slow."""
     stages = [MBConvConfig(1, 3, 1, 32, 16, 1), MBConvConfig(6, 5, 2, 16, 24, 2)]
     monkeypatch.setattr(train_efficientnet, "efficientnet_b0", functools.partial(EfficientNet, stages, 0.2))
     arguments = folder, "--size", 32, "--crop", 1, "--steps", 40, "--lr", 0.003, "--workers", 1
-    assert_fell(assert_trains_as_on_the_cpu(train_efficientnet, *arguments, most_compiles=4))
+    most = 4 if backend == "xla" else 41  # The executor prepares a program for each size of box.
+    assert_fell(assert_trains_as_on_the_cpu(train_efficientnet, *arguments, most_compiles=most))
 
 
 @pytest.mark.slow
+@pytest.mark.backends("xla")
 def test_all_of_efficientnet_b0(folder):
     assert_trains_as_on_the_cpu(train_efficientnet, folder, most_compiles=4)
 

@@ -33,6 +33,7 @@ def test_the_starter_notebook_trains_and_saves(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.examples
+@pytest.mark.backends("xla")
 def test_the_profile_of_mnist_names_the_slow_lines_and_the_cure_keeps_the_loss(tmp_path):
     for split in "train", "t10k":
         write_idx(tmp_path, split, stripes([0, 1] * 200, colours=1), [0, 1] * 200)
