@@ -95,11 +95,6 @@ def check_progress(rank: int, statuses: Mapping[int, Status]) -> None:
     for other, status in statuses.items():
         if status.error:
             raise RankError(f"{waiting}, but rank {other} failed with {status.error}")
-    if ended := [other for other in _awaited(rank, statuses) if statuses[other].has_ended]:
-        raise RankMismatchError(
-            f"{waiting}, but {name_ranks(ended)} finished without making that call. "
-            "A rank that has fewer batches than the others does this."
-        )
     blockers: set[int] = set()
     unvisited = [rank]
     while unvisited:
@@ -114,6 +109,12 @@ def check_progress(rank: int, statuses: Mapping[int, Status]) -> None:
         ]
         raise RankMismatchError(
             "\n".join(["the ranks wait for each other in different collectives:", *lines])
+        )
+    # Last, since the first rank to find a cycle ends because of it.
+    if ended := [other for other in _awaited(rank, statuses) if statuses[other].has_ended]:
+        raise RankMismatchError(
+            f"{waiting}, but {name_ranks(ended)} finished without making that call. "
+            "A rank that has fewer batches than the others does this."
         )
 
 
