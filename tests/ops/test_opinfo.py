@@ -46,7 +46,7 @@ def test_seeded_part_fails_only_as_listed(backend):
 @pytest.mark.backends("xla")
 def test_every_entry_on_slices_that_change_size():
     command = [sys.executable, FOLDER, "--backend", "xla", "--forms", "resizing", "--samples", "8"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run([*command, "--jobs", "2"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.jobs
 BAD = """
 import torch_xla, torch_xla.core.xla_model as xm
 print("last words")
-y = torch.nn.Embedding(4, 3).to("xla")(torch.tensor([9]).to("xla"))
+# Large enough that a marker does not run it on the spot, and raise.
+y = torch.nn.Embedding(4, 2**22).to("xla")(torch.tensor([9]).to("xla")).cumsum(1)
 """
 
 
@@ -32,7 +33,10 @@ def test_an_unread_error_is_printed(ending, status):
 
 
 def test_an_error_that_was_caught_is_not_reported_again():
-    done = run_program(BAD + "pytest.raises(IndexError, y.cpu)\npending = y[torch.tensor([0]).to('xla')]")
+    done = run_program(
+        BAD
+        + "pytest.raises(IndexError, y.cpu)\npending = torch.ones(2).to('xla')[torch.tensor([0]).to('xla')]"
+    )
     assert "out of range" not in done.stderr
 
 
