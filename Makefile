@@ -128,10 +128,13 @@ test-threads: $(VENV)/ready
 test-python: build
 	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS)
 
-# The quick tests and the workloads again, on the path that accelerators take. The larger examples would take over
-# ten minutes more: pytest --backend xla -m examples
+# The tests of aliasing and those that count compiles, again on the path that accelerators take. For all the quick
+# ones: make test-xla XLA_TESTS=tests. The larger examples take over ten minutes: pytest --backend xla -m examples
+XLA_TESTS ?= $(sort $(wildcard tests/tensor/test_*.py) tests/runtime/test_lifecycle.py tests/distributed/test_ranks.py \
+  $(shell grep -rlE 'compiles|CompileTime|assert_one_program' tests --include='test_*.py' --exclude-dir=with_fastai))
 test-xla: build
-	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --backend xla -m "not examples and not install and not jobs and not slow"
+	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) --backend xla -m "not examples and not install and not jobs and not slow" \
+	  $(XLA_TESTS)
 
 test-device: build-for-device
 	OMP_NUM_THREADS=2 $(DEVICE_PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 12 -m "not jobs" \
