@@ -107,8 +107,8 @@ static int next_cut_of_long_loop(const lz_caps *caps) {
   return length;
 }
 
-void lz_caps_end_step(lz_caps *caps, bool is_capped, int64_t output_bytes) {
-  caps->carried_bytes = is_capped ? output_bytes : 0;
+void lz_caps_end_step(lz_caps *caps, bool is_capped, int64_t carried_bytes) {
+  caps->carried_bytes = carried_bytes;
   caps->due = caps->looked_at = 0;
   if (!is_capped || caps->ops.count == 0) {
     caps->step_start = caps->ops.count = 0;

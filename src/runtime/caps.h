@@ -28,6 +28,6 @@ bool lz_recording_fits_a_step(const lz_recording *recording);
 // Call before each operator.
 bool lz_caps_are_reached(lz_caps *caps, const lz_recording *recording);
 void lz_caps_add_op(lz_caps *caps, uint64_t signature);
-void lz_caps_end_step(lz_caps *caps, bool is_capped, int64_t output_bytes);
+void lz_caps_end_step(lz_caps *caps, bool is_capped, int64_t carried_bytes);
 
 #endif  // LZ_RUNTIME_CAPS_H_

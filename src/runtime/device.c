@@ -45,6 +45,12 @@ static lz_status refuse_to_split(lz_cut_cause cause) {
                            : "a marker");
 }
 
+static int64_t output_bytes(const lz_plan *plan) {
+  int64_t bytes = 0;
+  for (int i = 0; i < plan->outputs.count; i++) bytes += lz_type_bytes(plan->outputs.items[i].value->type);
+  return bytes;
+}
+
 // Under the lock. If the step has yet to compile and `may_return_early`, changes nothing and gives its entry.
 static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause, bool may_return_early,
                          int64_t start_ns, lz_compiled **out_compiling) {
@@ -71,12 +77,11 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     device->uncapped_step_count += cause != LZ_CUT_CAP;
   }
   if (!only) {
-    int64_t output_bytes = 0;
-    for (int i = 0; i < plan->outputs.count; i++)
-      output_bytes += lz_type_bytes(plan->outputs.items[i].value->type);
+    int64_t carried_bytes = cause == LZ_CUT_CAP ? output_bytes(plan) : 0;
+
     lz_recording_reset(recording);
     lz_history_end_step(&device->history, recording->device, start_ns);
-    lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP, output_bytes);
+    lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP, carried_bytes);
     device->numerics = LZ_LOOSEST_NUMERICS;
     device->thread = 0;
   }
