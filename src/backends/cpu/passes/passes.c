@@ -42,6 +42,7 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
     return true;
   }
   if (kernels_take(node) && (lz_place_image_kernel(rewriter, node, operands, out_results) ||
+                             lz_place_attention(node, operands, out_results) ||
                              lz_place_volume_kernel(rewriter, node, operands, out_results) ||
                              lz_place_matrix_kernel(rewriter, node, operands, out_results))) {
     return true;

@@ -59,6 +59,7 @@ LZ_MUST_USE lz_status lz_simplify_for_kernels(const lz_program *source, lz_progr
 
 bool lz_place_image_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                            lz_value *out_results);
+bool lz_place_attention(const lz_node *node, const lz_value *operands, lz_value *out_results);
 bool lz_place_volume_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
 bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
