@@ -1,4 +1,4 @@
-// Places the kernels that work on rows and matrices: GEMMs, layer normalization and sorting.
+// Places the kernels that work on rows and matrices: GEMMs and sorting.
 #include "backends/cpu/passes/passes.h"
 #include "backends/cpu/passes/strided.h"
 
@@ -77,21 +77,6 @@ static bool place_gemm(const lz_node *node, lz_value a, lz_value b, lz_value *ou
   return true;
 }
 
-static bool place_layer_norm(lz_kernel_call call, const lz_node *node, const lz_value *operands,
-                             lz_value *out_results) {
-  lz_value inputs[LZ_CALL_MAX_OPERANDS] = {floats(operands[0])};
-  lz_type types[LZ_CALL_MAX_RESULTS];
-  for (int i = 1; i < node->operand_count; i++) inputs[i] = floats(operands[i]);
-  for (int i = 0; i < node->result_count; i++) types[i] = LZ_FLOATS(lz_shape_of(node->results + i));
-  const lz_columns shape = {lz_dim(operands[0], 0), lz_dim(operands[0], 1)};
-  const lz_node_spec spec = {.operands = inputs,
-                             .operand_count = node->operand_count,
-                             .types = types,
-                             .type_count = node->result_count};
-  set_results(node, lz_place_call(call, &shape, &spec), out_results);
-  return true;
-}
-
 // With `dim` last.
 static lz_value first_positions(lz_value x, lz_order_attrs attrs, bool nan_first) {
   const int64_t cols = lz_dim(x, (int)attrs.dim);
@@ -125,9 +110,6 @@ bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz
   (void)rewriter;
   switch (node->prim) {
     case LZ_MATMUL: return place_gemm(node, operands[0], operands[1], out_results);
-    case LZ_LAYER_NORM: return place_layer_norm(LZ_CALL_LAYER_NORM, node, operands, out_results);
-    case LZ_LAYER_NORM_GRAD:
-      return place_layer_norm(LZ_CALL_LAYER_NORM_GRADIENT, node, operands, out_results);
     case LZ_ORDER: return place_order(node, operands[0], out_results);
     case LZ_ARG_REDUCE: return place_arg_reduce(node, operands[0], out_results);
     default: return false;

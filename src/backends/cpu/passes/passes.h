@@ -64,6 +64,8 @@ bool lz_place_volume_kernel(lz_rewriter *rewriter, const lz_node *node, const lz
                             lz_value *out_results);
 bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
+bool lz_place_row_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                         lz_value *out_results);
 bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                     lz_value *out_results);
 
