@@ -4,6 +4,8 @@ BIN := $(CURDIR)/$(VENV)/bin
 UV := $(BIN)/uv
 UPSTREAM := .venv-upstream
 FASTAI := .venv-fastai
+# For `make bench`: the one on the PATH, or else conda-forge's.
+LLAMA_BENCH ?= $(or $(shell command -v llama-bench),.venv-llama-cpp/bin/llama-bench)
 # For `make test-torch`. Each gets an environment of its own.
 TORCH_RELEASES ?= 2.10 newest
 export PATH := $(BIN):$(PATH)
@@ -33,8 +35,8 @@ SITE := $(CURDIR)/build/site
 DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
   $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
 
-.PHONY: build build-for-device wheel test-device demo bench format lint lint-c lint-python opinfo test test-c \
-  test-threads test-python test-xla test-examples test-jobs test-fastai test-torch test-install random-programs
+.PHONY: build build-for-device wheel test-device demo bench bench-peers format lint lint-c lint-python opinfo \
+  test test-c test-threads test-python test-xla test-examples test-jobs test-fastai test-torch test-install random-programs
 
 .DELETE_ON_ERROR:
 
@@ -72,11 +74,22 @@ bench: build-for-device
 	$(DEVICE_PYTHON) bench/gpu.py $(BENCH_ARGS)
 else
 bench: export PJRT_DEVICE = CPU
-bench: build $(UPSTREAM)/run
+bench: build $(UPSTREAM)/run bench-peers
 	$(BIN)/python bench/measure.py --peers eager,channels_last,inductor --torch-xla $(UPSTREAM)/run $(BENCH_ARGS)
 	LAZULI_CPU_KERNELS=0 $(BIN)/python bench/full_cache.py $(BENCH_ARGS)
 	$(BIN)/python bench/jobs.py $(BENCH_JOBS)
+	-$(BIN)/python bench/narrow_weights.py
 endif
+
+bench-peers: export PJRT_DEVICE = CPU
+bench-peers: build $(LLAMA_BENCH)
+	$(UV) pip install --quiet --python $(VENV) --group bench
+	$(BIN)/python bench/peer_onnx_runtime.py
+	$(BIN)/python bench/peer_llama_cpp.py --llama-bench $(LLAMA_BENCH) $$(test -x $(LLAMA_BENCH) || echo --only lazuli)
+
+.venv-llama-cpp/bin/llama-bench:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama-cpp --channel conda-forge 'llama.cpp=*=cpu*' || \
+	  echo "llama.cpp is left out. It needs micromamba, or llama-bench on the PATH."
 
 # PyTorch/XLA has Lazuli's import name and needs an older torch, so it has its own environment. Its extension
 # links to libpython, which the loader may not find, and it probes for a cloud TPU unless told not to.
