@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/transpose.h"
+#include "backends/cpu/reference/half.h"
 #include "kernels_support.h"
 
 // Row-major or column-major, perhaps with gaps.
@@ -21,6 +22,24 @@ static int64_t offset_in(const lz_matrix_layout *layout, int64_t batch, int64_t 
   return batch * layout->batch.stride[2] + row * layout->rows.stride[2] + col * layout->cols.stride[2];
 }
 
+// Gives the GEMM its `b` in some width, and leaves in `values` what that holds.
+static void narrow_weights(lz_gemm *gemm, float *values, int64_t count) {
+  static const lz_element elements[] = {LZ_ELEMENT_BF16, LZ_ELEMENT_F16, LZ_ELEMENT_I8};
+  gemm->b_element = elements[random_int(0, 2)];
+  void *narrow = test_alloc(count, (size_t)lz_weight_bytes(gemm->b_element, false));
+  gemm->b = narrow;
+  if (one_in(4)) spoil(values, count);
+  for (int64_t i = 0; i < count; i++) {
+    if (gemm->b_element == LZ_ELEMENT_I8) {
+      values[i] = ((int8_t *)narrow)[i] = (int8_t)random_int(-128, 127);
+    } else if (gemm->b_element == LZ_ELEMENT_BF16) {
+      values[i] = lz_widen_BF16(((uint16_t *)narrow)[i] = lz_narrow_BF16(values[i]));
+    } else {
+      values[i] = lz_widen_F16(((uint16_t *)narrow)[i] = lz_narrow_F16(values[i]));
+    }
+  }
+}
+
 static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t depth, int64_t cols) {
   int64_t a_count = 0, b_count = 0, c_count = 0;
   lz_gemm p = {.a_layout = random_layout(batch, rows, depth, &a_count), .epilogue_batch_stride = cols};
@@ -28,13 +47,15 @@ static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t d
   p.c_layout = random_layout(batch, rows, cols, &c_count);
   float *a = random_floats(a_count);
   float *b = random_floats(b_count);
+  p.b = b;
   if (one_in(4)) spoil(a, a_count);
   if (batch * rows * depth * cols < 9999 && one_in(4)) {
     make_subnormal(a, a_count);
     for (int64_t i = 0; i < b_count; i++) b[i] *= 0x1p127F;
+  } else if (one_in(2)) {
+    narrow_weights(&p, b, b_count);
   }
   p.a = a;
-  p.b = b;
   p.c = stale_floats(c_count);
   p.epilogue = random_epilogue(batch * cols, c_count);
   const int64_t part_depth = random_int(1, 40);
@@ -48,7 +69,7 @@ static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t d
     c[at].value = 0;
     for (int64_t k = 0; k < depth; k++) {
       exact_add(&c[at],
-                (double)p.a[offset_in(&p.a_layout, n, row, k)] * p.b[offset_in(&p.b_layout, n, k, col)]);
+                (double)p.a[offset_in(&p.a_layout, n, row, k)] * b[offset_in(&p.b_layout, n, k, col)]);
     }
     exact_finish(&c[at], &p.epilogue, n * cols + col, at);
   }
@@ -83,6 +104,7 @@ static void test_blocked_gemm(const lz_cpu *cpu) {
 
 // Bound by reading the matrix, in either of its orders.
 static void test_vector_gemm(const lz_cpu *cpu) {
+  check_gemm(cpu, 1, random_int(5, 30), random_int(64, 500), random_int(30, 150));
   check_gemm(cpu, random_int(1, 2), random_int(1, 4), random_int(64, 600),
              16 * random_int(1, 30) - one_in(2));
   check_gemm(cpu, random_int(1, 2), random_int(1, 300), random_int(64, 600), random_int(1, 4));

@@ -49,10 +49,18 @@ static bool conv_filters(const lz_cpu *cpu, const lz_conv_params *p, void *const
 }
 
 static bool gemm(const lz_cpu *cpu, const lz_gemm_params *p, void *const *in, void *const *out) {
-  const float *a = in[0], *b = in[1];
   const lz_cpu chosen = cpu_for(cpu, p->takes_pairs);
-  return lz_gemm_run(&chosen, &(lz_gemm){a + p->a_offset, b + p->b_offset, out[0], p->a, p->b, p->c,
-                                         epilogue_of(&p->epilogue_parts, in), .part_depth = p->part_depth});
+  const lz_element element = (lz_element)p->b_element;
+  return lz_gemm_run(
+      &chosen, &(lz_gemm){.a = (const float *)in[0] + p->a_offset,
+                          .b = (const char *)in[1] + p->b_offset * lz_weight_bytes(element, p->takes_pairs),
+                          .c = out[0],
+                          .a_layout = p->a,
+                          .b_layout = p->b,
+                          .c_layout = p->c,
+                          .epilogue = epilogue_of(&p->epilogue_parts, in),
+                          .part_depth = p->part_depth,
+                          .b_element = element});
 }
 
 static bool max_pool(const lz_cpu *cpu, const lz_pool *p, void *const *in, void *const *out) {

@@ -35,7 +35,7 @@ typedef struct {
   lz_epilogue_parts epilogue_parts;
   int64_t a_offset, b_offset;
   lz_matrix_layout a, b, c;
-  int64_t takes_pairs, part_depth;
+  int64_t takes_pairs, part_depth, b_element;
 } lz_gemm_params;
 
 typedef struct {

@@ -7,8 +7,8 @@
 
 #include "base/precision.h"
 
-// Waking a thread costs tens of microseconds, so each must bring more than that.
-static const double CYCLES_FOR_A_THREAD = 1e5;
+// Handing work to a spinning thread, and fetching what it wrote, costs a microsecond or two.
+static const double CYCLES_FOR_A_THREAD = 8e3;
 
 // A run of neighbouring tasks, with the scratch memory of the thread that starts on them.
 typedef struct {

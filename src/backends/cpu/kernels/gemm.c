@@ -1,22 +1,19 @@
 // Cuts a GEMM into tasks. A task packs a block of `b` that fits the second cache, and runs its rows of `a`
 // past it. Costs below are rough counts of cycles, which only have to rank the choices.
-#include "backends/cpu/kernels/gemm.h"
-
 #include <math.h>
 #include <string.h>
+
+#include "backends/cpu/kernels/gemm_methods.h"
 
 enum {
   MAX_DEPTH = LZ_MAX_PART_DEPTH,  // Of a block. A tile's rows of `a` then take 9 KiB.
   MAX_COLS = 512,                 // Of a block.
   MAX_ROWS = 1536,                // Of a task, so that its part of `c` is still cached for the next block.
   STRIP_ROWS = 8 * LZ_TILE_ROWS,  // Rows whose offsets are worked out at once.
-  BLOCK_FLOATS_PER_LANE = 6144,   // 192 KiB with AVX2; processors with wider vectors have larger caches.
-  STREAMED_DEPTH = 16,  // Of a block of `b` that is read once, so that its rows are fetched as streams.
-  LEAST_DOT_DEPTH = 64,
-  GATHER_ROWS = 32,
-  GATHER_COLS = 128,
+  BLOCK_FLOATS_PER_LANE = 4608,   // 144 KiB with AVX2; processors with wider vectors have larger caches.
   FEW_ROWS = 48,
   PACK_AHEAD = 8,
+  LEAST_FETCHED = 1 << 15,  // Elements of `b`.
 };
 
 void lz_nest_offsets(const lz_nest *axis, int64_t first, int64_t count, int64_t *out_offsets) {
@@ -64,10 +61,6 @@ static lz_matrix_layout merged_layout(const lz_matrix_layout *layout) {
   return (lz_matrix_layout){merged(&layout->batch), merged(&layout->rows), merged(&layout->cols)};
 }
 
-// How many neighbouring positions of a merged axis are neighbours in memory.
-static int64_t run_length(const lz_nest *axis) { return axis->stride[2] == 1 ? axis->size[2] : 1; }
-static bool is_contiguous(const lz_nest *axis) { return run_length(axis) == lz_nest_size(axis); }
-
 static lz_matrix_layout transposed(const lz_matrix_layout *layout) {
   return (lz_matrix_layout){layout->batch, layout->cols, layout->rows};
 }
@@ -77,12 +70,15 @@ typedef struct {
   lz_gemm gemm;  // What the tasks compute: the caller's, or its transpose, perhaps into partial sums.
   int64_t batch, rows, cols, depth;
   int64_t task_rows, task_cols, task_depth, block_depth;
-  int64_t row_tasks, col_tasks, depth_tasks;
-  bool pack_a, pack_b;
+  int64_t row_tasks, col_tasks, depth_tasks, tasks;
+  bool pack_a, pack_b, fetches_b;
 } plan;
 
 static double pack_cycles_per_float(const lz_matrix_layout *b) {
-  return run_length(&b->cols) >= 8 ? 0.25 : run_length(&b->rows) >= 4 ? 0.5 : 1.3;
+  return lz_nest_run(&b->cols) >= 8        ? 0.25
+         : lz_nest_is_contiguous(&b->rows) ? 0.25
+         : lz_nest_run(&b->rows) >= 4      ? 0.5
+                                           : 1.3;
 }
 
 static double multiply_cycles(const lz_simd *simd, int64_t rows, int64_t cols, int64_t depth) {
@@ -95,12 +91,12 @@ static double multiply_cycles(const lz_simd *simd, int64_t rows, int64_t cols, i
 
 // Read in place, a transposed `a` takes a cache line for each step, and long strides share a few sets.
 static bool needs_packed_a(const lz_matrix_layout *a) {
-  return run_length(&a->rows) >= LZ_TILE_ROWS && a->cols.stride[2] >= 64;
+  return lz_nest_run(&a->rows) >= LZ_TILE_ROWS && a->cols.stride[2] >= 64;
 }
 
 // A few rows of `a` do not pay for packing a `b` whose rows are whole vectors and spread over the cache.
 static bool needs_packed_b(const lz_simd *simd, int64_t rows, const lz_matrix_layout *b) {
-  return rows > FEW_ROWS || !is_contiguous(&b->cols) || b->cols.size[2] % simd->lanes ||
+  return rows > FEW_ROWS || !lz_nest_is_contiguous(&b->cols) || b->cols.size[2] % simd->lanes ||
          b->rows.size[2] != lz_nest_size(&b->rows) || (rows > LZ_TILE_ROWS && b->rows.stride[2] % 1024 == 0);
 }
 
@@ -119,7 +115,7 @@ static void split_for_threads(plan *p, int64_t threads) {
     p->row_tasks = lz_ceil_div(p->rows, p->task_rows);
     p->col_tasks = lz_ceil_div(p->cols, p->task_cols);
     p->depth_tasks = lz_max64(1, lz_ceil_div(p->depth, p->task_depth));
-    const int64_t tasks = p->batch * p->row_tasks * p->col_tasks * p->depth_tasks;
+    const int64_t tasks = p->tasks = p->batch * p->row_tasks * p->col_tasks * p->depth_tasks;
     if (threads == 1 || tasks >= 8 * threads) return;
 
     // What a halving adds, as a share of the arithmetic: packing `b` again, reading `a` again, or adding up.
@@ -157,9 +153,9 @@ static void choose_blocks(plan *p, int64_t threads) {
   split_for_threads(p, threads);
   p->block_depth = lz_even_block(p->task_depth, MAX_DEPTH, 8);
   p->pack_a = needs_packed_a(a);
-  p->pack_b = needs_packed_b(p->simd, p->task_rows, &p->gemm.b_layout);
-  if (!p->pack_b && p->rows <= LZ_TILE_ROWS && p->cols > panel)
-    p->block_depth = lz_min64(p->block_depth, STREAMED_DEPTH);
+  p->pack_b =
+      p->gemm.b_element != LZ_ELEMENT_WORD || needs_packed_b(p->simd, p->task_rows, &p->gemm.b_layout);
+  p->fetches_b = p->batch * p->depth * p->cols >= LEAST_FETCHED;
   const int64_t part = p->gemm.part_depth;
   if (part) p->block_depth = lz_max64(p->block_depth / part, 1) * part;
 }
@@ -219,124 +215,84 @@ static void multiply_rows(const plan *p, const lz_multiply_args *block, int64_t 
   }
 }
 
+// One block of `b`, and the task's rows that run past it.
+typedef struct {
+  int64_t batch, output, row, col, cols;
+  int64_t first, k, end;  // The task's part of the summed dimension, and where in it the block starts.
+} place;
+
+static place place_of(const plan *p, int64_t task) {
+  const int64_t col = task % p->col_tasks * p->task_cols, output = task / p->col_tasks / p->row_tasks;
+  const int64_t first = output % p->depth_tasks * p->task_depth;
+  return (place){.batch = output / p->depth_tasks,
+                 .output = output,
+                 .row = task / p->col_tasks % p->row_tasks * p->task_rows,
+                 .col = col,
+                 .cols = lz_min64(p->task_cols, p->cols - col),
+                 .first = first,
+                 .k = first,
+                 .end = lz_min64(first + p->task_depth, p->depth)};
+}
+
+// Weights are seldom in a cache, so the next block is fetched during the `turns` that this one takes.
+static lz_fetch fetch_block(const plan *p, const place *at, int64_t turns) {
+  const lz_matrix_layout *b = &p->gemm.b_layout;
+  const bool by_rows = lz_nest_is_contiguous(&b->cols);
+  const lz_nest *runs = by_rows ? &b->rows : &b->cols;
+  if (!lz_nest_is_even(runs) || !(by_rows || lz_nest_is_contiguous(&b->rows))) return (lz_fetch){0};
+  const int64_t depth = lz_min64(p->block_depth, at->end - at->k), bytes = lz_gemm_b_bytes(p->simd, &p->gemm);
+  const char *start = lz_gemm_b_at(
+      p->simd, &p->gemm,
+      lz_nest_offset(&b->batch, at->batch) + at->k * b->rows.stride[2] + at->col * b->cols.stride[2]);
+  const int64_t run_bytes = (by_rows ? at->cols : depth) * bytes;
+  const int64_t lines = lz_ceil_div(run_bytes, LZ_CACHE_LINE) * (by_rows ? depth : at->cols);
+  return (lz_fetch){start,     start + run_bytes,
+                    run_bytes, runs->stride[2] * bytes - run_bytes,
+                    lines,     lz_ceil_div(lines, lz_max64(turns, 1))};
+}
+
 static void multiply_task(void *context, int64_t task, float *scratch) {
   const plan *p = context;
   const lz_gemm *m = &p->gemm;
-  const int64_t col = task % p->col_tasks * p->task_cols, cols = lz_min64(p->task_cols, p->cols - col);
-  const int64_t row = task / p->col_tasks % p->row_tasks * p->task_rows;
-  const int64_t output = task / p->col_tasks / p->row_tasks, batch = output / p->depth_tasks;
-  const int64_t first = output % p->depth_tasks * p->task_depth,
-                end = lz_min64(first + p->task_depth, p->depth);
-  const int64_t c_offset = lz_nest_offset(&m->c_layout.batch, output) + col;
+  place at = place_of(p, task);
+  const int64_t end_row = lz_min64(at.row + p->task_rows, p->rows), panel = p->simd->panel;
+  const int64_t c_offset = lz_nest_offset(&m->c_layout.batch, at.output) + at.col;
+  const int64_t tiles = lz_ceil_div(end_row - at.row, LZ_TILE_ROWS) * lz_ceil_div(at.cols, panel);
+  const void *b = lz_gemm_b_at(p->simd, m, lz_nest_offset(&m->b_layout.batch, at.batch));
 
   int64_t a_cols[MAX_DEPTH], b_rows[MAX_DEPTH], b_cols[MAX_COLS];
-  lz_nest_offsets(&m->b_layout.cols, col, cols, b_cols);
-  int64_t k = first;
+  lz_nest_offsets(&m->b_layout.cols, at.col, at.cols, b_cols);
   do {
-    const int64_t depth = lz_min64(p->block_depth, end - k);
-    lz_nest_offsets(&m->a_layout.cols, k, depth, a_cols);
-    lz_multiply_args block = {.cols = cols,
+    const int64_t depth = lz_min64(p->block_depth, at.end - at.k);
+    lz_nest_offsets(&m->a_layout.cols, at.k, depth, a_cols);
+    lz_fetch fetch = {0};
+    lz_multiply_args block = {.cols = at.cols,
                               .depth = depth,
-                              .a = m->a + lz_nest_offset(&m->a_layout.batch, batch),
+                              .a = m->a + lz_nest_offset(&m->a_layout.batch, at.batch),
                               .a_cols = a_cols,
                               .b = scratch,
-                              .b_row_stride = p->simd->panel,
-                              .b_panel_stride = depth * p->simd->panel,
+                              .b_row_stride = panel,
+                              .b_panel_stride = depth * panel,
                               .c = m->c + c_offset,
-                              .accumulate = k > first};
-    const float *b = m->b + lz_nest_offset(&m->b_layout.batch, batch);
+                              .accumulate = at.k > at.first,
+                              .fetch = &fetch};
     if (p->pack_b) {
-      lz_nest_offsets(&m->b_layout.rows, k, depth, b_rows);
-      p->simd->pack(&(lz_pack_args){depth, cols, b, b_rows, b_cols, scratch});
+      lz_nest_offsets(&m->b_layout.rows, at.k, depth, b_rows);
+      p->simd->pack(&(lz_pack_args){depth, at.cols, b, b_rows, b_cols, scratch, m->b_element});
     } else {
       block.b_row_stride = m->b_layout.rows.stride[2];
-      block.b_panel_stride = p->simd->panel;
-      block.b = b + k * block.b_row_stride + col;
+      block.b_panel_stride = panel;
+      block.b = (const float *)b + at.k * block.b_row_stride + at.col;
     }
-    k += depth;
-    if (k == end)
-      block.epilogue = lz_epilogue_at(&m->epilogue, batch * m->epilogue_batch_stride + col, c_offset);
-    multiply_rows(p, &block, row, lz_min64(row + p->task_rows, p->rows),
-                  scratch + p->block_depth * p->task_cols);
-  } while (k < end);
-}
-
-// The second pass of a GEMM that could not be stored in place: sums the parts, and lays them out as `c`.
-typedef struct {
-  const lz_simd *simd;
-  const lz_gemm *gemm;
-  float *parts;  // [batch, part, rows, cols], or [batch, part, cols, rows] if `swapped`.
-  int64_t part_count, rows, cols;
-  bool swapped;
-} gathering;
-
-// Sums the parts of a block of `c` into rows of `cols` floats. `spare` has as much room as `out_sums`.
-static void gather_block(const gathering *g, const float *parts, int64_t rows, int64_t cols, float *spare,
-                         float *restrict out_sums) {
-  for (int64_t part = 0; part < g->part_count; part++, parts += g->rows * g->cols) {
-    float *to = part ? spare : out_sums;
-    if (g->swapped) g->simd->transpose(&(lz_transpose_args){cols, rows, parts, g->rows, to, cols});
-    for (int64_t i = 0; !g->swapped && i < rows; i++)
-      memcpy(to + i * cols, parts + i * g->cols, lz_float_bytes(cols));
-    for (int64_t j = 0; part && j < rows * cols; j++) out_sums[j] += spare[j];
-  }
-}
-
-// `offsets` is NULL for a row whose floats are neighbours.
-static void store_row(const lz_epilogue *epilogue, const int64_t *offsets, int64_t count,
-                      float *restrict sums, float *to) {
-  for (int64_t j = 0; epilogue->bias && j < count; j++) sums[j] += epilogue->bias[j];
-  for (int64_t j = 0; epilogue->scale && j < count; j++) sums[j] *= epilogue->scale[j];
-  for (int64_t j = 0; epilogue->shift && j < count; j++) sums[j] += epilogue->shift[j];
-  for (int64_t j = 0; epilogue->residual && j < count; j++)
-    sums[j] += epilogue->residual[offsets ? offsets[j] : j];
-  for (int64_t j = 0; epilogue->relu && j < count; j++) sums[j] = sums[j] < 0 ? 0 : sums[j];
-  if (!offsets) memcpy(to, sums, lz_float_bytes(count));
-  for (int64_t j = 0; offsets && j < count; j++) to[offsets[j]] = sums[j];
-}
-
-// Whether each row of `c` is the transpose of a small matrix, as a filter is of its taps by its channels.
-static bool rows_are_transposes(const lz_gemm *m) {
-  const lz_nest *cols = &m->c_layout.cols;
-  const lz_epilogue *e = &m->epilogue;
-  return cols->size[0] == 1 && cols->stride[1] == 1 && cols->stride[2] == cols->size[1] && !e->bias &&
-         !e->scale && !e->shift && !e->residual && !e->relu;
-}
-
-static void transpose_task(void *context, int64_t task, float *scratch) {
-  const gathering *g = context;
-  const lz_matrix_layout *c = &g->gemm->c_layout;
-  const int64_t batch = task / g->rows, row = task % g->rows, *size = c->cols.size;
-  const float *sums = g->parts + (batch * g->part_count * g->rows + row) * g->cols;
-  if (g->part_count > 1) {
-    gather_block(g, sums, 1, g->cols, scratch + g->cols, scratch);
-    sums = scratch;
-  }
-  float *to = g->gemm->c + lz_nest_offset(&c->batch, batch) + lz_nest_offset(&c->rows, row);
-  g->simd->transpose(&(lz_transpose_args){size[1], size[2], sums, size[2], to, size[1]});
-}
-
-static void gather_task(void *context, int64_t task, float *scratch) {
-  const gathering *g = context;
-  const lz_gemm *m = g->gemm;
-  const int64_t row_tasks = lz_ceil_div(g->rows, GATHER_ROWS), batch = task / row_tasks;
-  const int64_t first = task % row_tasks * GATHER_ROWS, rows = lz_min64(GATHER_ROWS, g->rows - first);
-  const int64_t c_offset = lz_nest_offset(&m->c_layout.batch, batch);
-  const float *parts = g->parts + batch * g->part_count * g->rows * g->cols;
-  const bool is_in_order = is_contiguous(&m->c_layout.cols);
-  int64_t c_rows[GATHER_ROWS] = {0}, c_cols[GATHER_COLS] = {0};
-  lz_nest_offsets(&m->c_layout.rows, first, rows, c_rows);
-  for (int64_t col = 0; col < g->cols; col += GATHER_COLS) {
-    const int64_t cols = lz_min64(GATHER_COLS, g->cols - col);
-    if (!is_in_order) lz_nest_offsets(&m->c_layout.cols, col, cols, c_cols);
-    gather_block(g, parts + (g->swapped ? col * g->rows + first : first * g->cols + col), rows, cols,
-                 scratch + GATHER_ROWS * GATHER_COLS, scratch);
-    for (int64_t i = 0; i < rows; i++) {
-      const int64_t at = c_offset + c_rows[i] + (is_in_order ? col : 0);
-      const lz_epilogue epilogue = lz_epilogue_at(&m->epilogue, batch * m->epilogue_batch_stride + col, at);
-      store_row(&epilogue, is_in_order ? NULL : c_cols, cols, scratch + i * cols, m->c + at);
+    at.k += depth;
+    if (at.k == at.end)
+      block.epilogue = lz_epilogue_at(&m->epilogue, at.batch * m->epilogue_batch_stride + at.col, c_offset);
+    if (p->fetches_b && (at.k < at.end || task + 1 < p->tasks)) {
+      const place next = at.k < at.end ? at : place_of(p, task + 1);
+      fetch = fetch_block(p, &next, tiles * lz_ceil_div(depth, LZ_FETCH_DEPTH));
     }
-  }
+    multiply_rows(p, &block, at.row, end_row, scratch + p->block_depth * p->task_cols);
+  } while (at.k < at.end);
 }
 
 bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm) {
@@ -345,19 +301,16 @@ bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm) {
   m.b_layout = merged_layout(&m.b_layout);
   m.c_layout = merged_layout(&m.c_layout);
   const int64_t rows = lz_nest_size(&m.c_layout.rows), cols = lz_nest_size(&m.c_layout.cols);
-  if (lz_min64(rows, cols) <= LZ_DOTS_FEW && !cpu->simd->takes_pairs && !m.part_depth &&
-      is_contiguous(&m.a_layout.cols) && is_contiguous(&m.b_layout.rows) &&
-      lz_nest_size(&m.a_layout.cols) >= LEAST_DOT_DEPTH) {
-    return lz_gemm_run_as_dots(cpu, &m);
-  }
+  if (lz_gemm_suits_dots(cpu->simd, &m)) return lz_gemm_run_as_dots(cpu, &m);
+  if (lz_gemm_suits_rows(&m)) return lz_gemm_run_as_rows(cpu, &m);
   if (lz_gemm_is_small(cpu->simd, &m)) return lz_gemm_run_small(cpu, &m);
   const lz_matrix_layout a_transposed = transposed(&m.a_layout), b_transposed = transposed(&m.b_layout);
 
   // bᵀaᵀ is cheaper when `b` is too narrow to fill a vector, or dear to pack for the few rows that use it.
   const double straight_cycles =
-      gemm_cycles(cpu->simd, &m.a_layout, &m.b_layout, !is_contiguous(&m.c_layout.cols));
+      gemm_cycles(cpu->simd, &m.a_layout, &m.b_layout, !lz_nest_is_contiguous(&m.c_layout.cols));
   const double swapped_cycles = gemm_cycles(cpu->simd, &b_transposed, &a_transposed, true);
-  const bool swapped = swapped_cycles < 0.9 * straight_cycles;
+  const bool swapped = m.b_element == LZ_ELEMENT_WORD && swapped_cycles < 0.9 * straight_cycles;
   const double cycles =
       (swapped ? swapped_cycles : straight_cycles) * (double)lz_nest_size(&m.c_layout.batch);
   plan p = {.simd = cpu->simd, .gemm = m};
@@ -367,21 +320,16 @@ bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm) {
   choose_blocks(&p, lz_cpu_threads_for(cpu, cycles));
 
   const int64_t outputs = p.batch * p.depth_tasks;
-  const lz_tasks multiply = {outputs * p.row_tasks * p.col_tasks, cycles,
-                             p.block_depth * (p.task_cols + STRIP_ROWS), multiply_task, &p};
-  if (!swapped && p.depth_tasks == 1 && is_contiguous(&m.c_layout.cols)) return lz_cpu_run(cpu, &multiply);
+  const lz_tasks multiply = {p.tasks, cycles, p.block_depth * (p.task_cols + STRIP_ROWS), multiply_task, &p};
+  if (!swapped && p.depth_tasks == 1 && lz_nest_is_contiguous(&m.c_layout.cols))
+    return lz_cpu_run(cpu, &multiply);
 
-  gathering g = {cpu->simd, &m,     lz_scratch_acquire(outputs * rows * cols), p.depth_tasks, rows,
-                 cols,      swapped};
-  p.gemm.c = g.parts;
+  float *parts = p.gemm.c = lz_scratch_acquire(outputs * rows * cols);
   p.gemm.c_layout =
       (lz_matrix_layout){lz_nest_of(outputs, rows * cols), lz_nest_of(p.rows, p.cols), lz_nest_of(p.cols, 1)};
   p.gemm.epilogue = (lz_epilogue){0};
-  lz_tasks gather = {p.batch * lz_ceil_div(rows, GATHER_ROWS), (double)(outputs * rows * cols),
-                     2 * GATHER_ROWS * GATHER_COLS, gather_task, &g};
-  if (!swapped && rows_are_transposes(&m))
-    gather = (lz_tasks){p.batch * rows, gather.cycles, 2 * cols, transpose_task, &g};
-  const bool done = g.parts && lz_cpu_run(cpu, &multiply) && lz_cpu_run(cpu, &gather);
-  lz_scratch_release(g.parts);
+  const bool done =
+      parts && lz_cpu_run(cpu, &multiply) && lz_gemm_gather(cpu, &m, parts, p.depth_tasks, swapped);
+  lz_scratch_release(parts);
   return done;
 }

@@ -32,7 +32,8 @@ typedef struct {
 
 // c = epilogue(a * b). The inner size may be zero.
 typedef struct {
-  const float *a, *b;
+  const float *a;
+  const void *b;
   float *c;
   lz_matrix_layout a_layout, b_layout, c_layout;
   lz_epilogue epilogue;
@@ -40,13 +41,9 @@ typedef struct {
   // If set, divides the inner size, which is not zero. Each run of so many terms is summed by itself, and the
   // runs are added in order, so the result rounds as a sum of that many GEMMs.
   int64_t part_depth;
+  lz_element b_element;  // As for lz_weight_bytes. The strides of `b` count those.
 } lz_gemm;
 
 bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm);
-// What that does if there are at most LZ_DOTS_FEW rows or columns, and the summed dimension is contiguous.
-bool lz_gemm_run_as_dots(const lz_cpu *cpu, const lz_gemm *gemm);
-// And what it does if planning would cost as much as multiplying. Both take axes that have been merged.
-bool lz_gemm_is_small(const lz_simd *simd, const lz_gemm *gemm);
-bool lz_gemm_run_small(const lz_cpu *cpu, const lz_gemm *gemm);
 
 #endif  // LZ_BACKENDS_CPU_KERNELS_GEMM_H_

@@ -1,5 +1,5 @@
 // GEMMs that are one block each. Nothing is planned or allocated, and a task's GEMMs share their offsets.
-#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/gemm_methods.h"
 
 enum {
   MAX_SIDE = LZ_MAX_PANEL,
@@ -18,14 +18,10 @@ static int64_t steps_of(const lz_simd *simd, const lz_gemm *m) {
          lz_ceil_div(lz_nest_size(&m->c_layout.cols), simd->lanes);
 }
 
-static bool is_contiguous(const lz_nest *axis) {
-  return axis->stride[2] == 1 && axis->size[2] == lz_nest_size(axis);
-}
-
 bool lz_gemm_is_small(const lz_simd *simd, const lz_gemm *gemm) {
   const lz_matrix_layout *a = &gemm->a_layout, *c = &gemm->c_layout;
   const int64_t longest = lz_max64(lz_max64(lz_nest_size(&a->rows), lz_nest_size(&a->cols)), c->cols.size[2]);
-  return longest <= MAX_SIDE && is_contiguous(&c->cols) && !gemm->part_depth &&
+  return longest <= MAX_SIDE && lz_nest_is_contiguous(&c->cols) && !gemm->part_depth &&
          steps_of(simd, gemm) <= MAX_STEPS;
 }
 
@@ -42,12 +38,13 @@ static void small_task(void *context, int64_t task, float *scratch) {
   lz_nest_offsets(&a->rows, 0, rows, a_rows);
   lz_nest_offsets(&a->cols, 0, depth, a_cols);
   lz_nest_offsets(&c->rows, 0, rows, c_rows);
-  const bool packs = !is_contiguous(&b->cols) || (cols & (p->simd->lanes - 1)) || b->rows.size[2] != depth;
+  const bool packs = m->b_element != LZ_ELEMENT_WORD || !lz_nest_is_contiguous(&b->cols) ||
+                     (cols & (p->simd->lanes - 1)) || b->rows.size[2] != depth;
   if (packs) {
     lz_nest_offsets(&b->rows, 0, depth, b_rows);
     lz_nest_offsets(&b->cols, 0, cols, b_cols);
   }
-  lz_pack_args pack = {depth, cols, NULL, b_rows, b_cols, packed};
+  lz_pack_args pack = {depth, cols, NULL, b_rows, b_cols, packed, m->b_element};
   lz_multiply_args block = {.rows = rows,
                             .cols = cols,
                             .depth = depth,
@@ -57,7 +54,7 @@ static void small_task(void *context, int64_t task, float *scratch) {
                             .b_panel_stride = packs ? depth * panel : panel,
                             .c_rows = c_rows};
   for (int64_t i = first; i < end; i++) {
-    const float *from = m->b + lz_nest_offset(&b->batch, i);
+    const void *from = lz_gemm_b_at(p->simd, m, lz_nest_offset(&b->batch, i));
     if (packs && from != pack.from) {
       pack.from = from;
       p->simd->pack(&pack);

@@ -62,6 +62,8 @@ bool lz_place_image_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_
 bool lz_place_attention(const lz_node *node, const lz_value *operands, lz_value *out_results);
 bool lz_place_volume_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
+// NULL if the kernel cannot take it.
+lz_value lz_place_gemm(const lz_node *node, lz_value a, lz_value b);
 bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
 bool lz_place_row_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,

@@ -57,11 +57,21 @@ lz_strided lz_strided_follow(const lz_strided *from, lz_value x) {
   return to;
 }
 
-lz_strided lz_strided_trace(lz_value x) {
+static lz_strided trace(lz_value x, int casts) {
   lz_value chain[MAX_CHAIN];
   int length = 0;
-  for (; length < MAX_CHAIN && lz_only_rearranges(x->node); x = x->node->operands[0]) chain[length++] = x;
+  for (; length < MAX_CHAIN; x = x->node->operands[0]) {
+    if (lz_only_rearranges(x->node)) {
+      chain[length++] = x;
+    } else if (x->node->prim != LZ_CONVERT || casts-- == 0) {
+      break;
+    }
+  }
   lz_strided view = lz_strided_whole(x);
   while (length > 0) view = lz_strided_follow(&view, chain[--length]);
   return view;
 }
+
+lz_strided lz_strided_trace(lz_value x) { return trace(x, 0); }
+
+lz_strided lz_strided_trace_past_cast(lz_value x) { return trace(x, 1); }

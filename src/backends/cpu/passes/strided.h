@@ -18,5 +18,7 @@ lz_strided lz_strided_follow(const lz_strided *from, lz_value x);
 // Looks back through the nodes that only rearrange `x`, which must not be empty, as far as strides can
 // follow.
 lz_strided lz_strided_trace(lz_value x);
+// And through one cast among them, so the base may have another dtype.
+lz_strided lz_strided_trace_past_cast(lz_value x);
 
 #endif  // LZ_BACKENDS_CPU_PASSES_STRIDED_H_

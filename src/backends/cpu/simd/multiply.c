@@ -2,18 +2,9 @@
 //
 // A tile of 6 rows by one panel stays in registers: 12 accumulators of 16 registers, or 24 of 32. The tile's
 // rows of `a` stay in the first cache while the panels of `b` stream past from the second.
-#include "backends/cpu/simd/vec.h"
+#include "backends/cpu/simd/weights.h"
 
 typedef lz_vec tile[LZ_TILE_ROWS][LZ_PANEL_VECTORS];
-
-// The same source gives the product of pairs (compute/pairs.h).
-LZ_INLINE lz_vec add_product(lz_vec sum, float a, lz_vec b) {
-#ifdef LZ_PAIRS
-  return (lz_vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
-#else
-  return sum + a * b;
-#endif
-}
 
 #define FOR_TILE(i, v) \
   LZ_UNROLL for (int i = 0; (i) < rows; (i)++) LZ_UNROLL for (int v = 0; (v) < vectors; (v)++)
@@ -37,6 +28,20 @@ LZ_INLINE void store_tile(const lz_multiply_args *args, tile sums, int64_t row, 
   FOR_TILE(i, v) lz_vec_store_first(c + at[i] + v * LZ_LANES, sums[i][v], COUNT(v));
 }
 
+LZ_INLINE void fetch_some(lz_fetch *fetch) {
+  enum { LINE_BYTES = 64 };
+  fetch->lines_left -= fetch->lines_each_turn;
+  const char *next = fetch->next;
+  for (int64_t lines = fetch->lines_each_turn; lines > 0; lines--) {
+    __builtin_prefetch(next, 0, 2);
+    next += LINE_BYTES;
+    if (next < fetch->run_end) continue;
+    next = fetch->run_end + fetch->gap_bytes;
+    fetch->run_end = next + fetch->run_bytes;
+  }
+  fetch->next = next;
+}
+
 LZ_INLINE void multiply_tile(const lz_multiply_args *args, const float *b, int64_t row, int64_t col, int rows,
                              int vectors) {
   const float *a[LZ_TILE_ROWS];
@@ -54,11 +59,18 @@ LZ_INLINE void multiply_tile(const lz_multiply_args *args, const float *b, int64
   FOR_TILE(i, v) sums[i][v] = (lz_vec){0};
   const int64_t b_row_stride = args->b_row_stride;
   const int64_t *end = args->a_cols + args->depth;
+  for (const int64_t *k = args->a_cols; k != end;) {
+    const int64_t *turn_end = end;
+    if (args->fetch && args->fetch->lines_left > 0) {
+      fetch_some(args->fetch);
+      if (end - k > LZ_FETCH_DEPTH) turn_end = k + LZ_FETCH_DEPTH;
+    }
 #pragma GCC unroll 2
-  for (const int64_t *k = args->a_cols; k != end; k++, b += b_row_stride) {
-    lz_vec b_row[LZ_PANEL_VECTORS];
-    LZ_UNROLL for (int v = 0; v < vectors; v++) b_row[v] = lz_vec_load(b + v * LZ_LANES);
-    FOR_TILE(i, v) sums[i][v] = add_product(sums[i][v], a[i][*k], b_row[v]);
+    for (; k != turn_end; k++, b += b_row_stride) {
+      lz_vec b_row[LZ_PANEL_VECTORS];
+      LZ_UNROLL for (int v = 0; v < vectors; v++) b_row[v] = lz_vec_load(b + v * LZ_LANES);
+      FOR_TILE(i, v) sums[i][v] = lz_vec_add_product(sums[i][v], lz_vec_repeat(a[i] + *k), b_row[v]);
+    }
   }
 
   const int64_t last = args->cols - col - (vectors - 1) * LZ_LANES;

@@ -8,8 +8,6 @@
 #define SIDE 4
 #endif
 
-enum { FLOATS_AHEAD = 512 };  // How far packing fetches ahead of what it copies.
-
 typedef float line __attribute__((vector_size(SIDE * sizeof(float)), aligned(4), may_alias));
 typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(4), may_alias));
 
@@ -106,41 +104,13 @@ LZ_INLINE void pack_strip(const lz_pack_args *args, int64_t first, int64_t end, 
 LZ_INLINE void prefetch(const lz_pack_args *args, int64_t row, int64_t end_row, int64_t row_step, int64_t col,
                         int64_t end_col) {
   for (; col < end_col && col < args->cols; col++) {
-    const float *from = args->from + args->from_cols[col];
+    const float *from = (const float *)args->from + args->from_cols[col];
     for (int64_t k = row; k < end_row && k < args->rows; k += row_step)
       __builtin_prefetch(from + args->from_rows[k], 0, 2);
   }
 }
 
-// Whether each panel's columns are neighbours, and fill it.
-static bool has_whole_panels(const lz_pack_args *args) {
-  for (int64_t col = 0; col + LZ_PANEL <= args->cols; col += LZ_PANEL) {
-    if (!consecutive(args->from_cols + col, LZ_PANEL)) return false;
-  }
-  return args->cols % LZ_PANEL == 0;
-}
-
-// Row by row, since rows that are a power of two apart would push one another out of the cache.
-static void pack_whole_panels(const lz_pack_args *args) {
-  const int64_t rows = args->rows, cols = args->cols, *from_cols = args->from_cols;
-  const int64_t rows_ahead = 1 + FLOATS_AHEAD / cols;
-  for (int64_t k = 0; k < rows; k++) {
-    const float *from = args->from + args->from_rows[k];
-    const float *ahead = args->from + args->from_rows[k + rows_ahead < rows ? k + rows_ahead : k];
-    float *to = args->to + k * LZ_PANEL;
-    for (int64_t col = 0; col < cols; col += LZ_PANEL, to += rows * LZ_PANEL) {
-      const int64_t at = from_cols[col];
-      LZ_UNROLL for (int j = 0; j < LZ_PANEL; j += 16) __builtin_prefetch(ahead + at + j);
-      LZ_UNROLL for (int j = 0; j < LZ_PANEL; j += LZ_LANES) lz_vec_store(to + j, lz_vec_load(from + at + j));
-    }
-  }
-}
-
-void LZ_SIMD(pack)(const lz_pack_args *args) {
-  if (has_whole_panels(args)) {
-    pack_whole_panels(args);
-    return;
-  }
+void LZ_SIMD(pack_scattered)(const lz_pack_args *args) {
   // Follow the source's order in memory: down whole columns if they are contiguous, else across a few rows.
   const bool by_columns = args->rows >= 16 && consecutive(args->from_rows, 16);
   const int64_t step = by_columns ? args->rows : 16;

@@ -13,9 +13,9 @@ enum {
   LZ_TILE_ROWS = 6,  // Rows of a product that are held in registers at once, at every width.
   LZ_MAX_LANES = 16,
   LZ_MAX_PANEL = 64,
-  LZ_DOTS_FEW = 4,
-  LZ_DOTS_MANY = 3,
-  LZ_WINOGRAD_OUT = 4,  // F(4x4, 3x3): a 6x6 patch of the input gives 4x4 outputs.
+  LZ_LINES_AT_ONCE = 4,  // Of a matrix that is read only once.
+  LZ_FETCH_DEPTH = 16,   // Steps of a tile between one turn at fetching and the next.
+  LZ_WINOGRAD_OUT = 4,   // F(4x4, 3x3): a 6x6 patch of the input gives 4x4 outputs.
   LZ_WINOGRAD_IN = 6,
   LZ_WINOGRAD_PLANES = LZ_WINOGRAD_IN * LZ_WINOGRAD_IN,
 };
@@ -38,6 +38,19 @@ static inline lz_epilogue lz_epilogue_at(const lz_epilogue *whole, int64_t chann
   return part;
 }
 
+// Runs of memory that a later call will read, and how far fetching them has come.
+typedef struct {
+  const char *next, *run_end;
+  int64_t run_bytes, gap_bytes;
+  int64_t lines_left, lines_each_turn;
+} lz_fetch;
+
+// Of a weight that is read in place: WORD for float32, BF16, F16 or I8. Where a build takes pairs, WORD and
+// I8 stand for two neighbours.
+static inline int64_t lz_weight_bytes(lz_element element, bool takes_pairs) {
+  return element == LZ_ELEMENT_WORD ? 4 : element != LZ_ELEMENT_I8 || takes_pairs ? 2 : 1;
+}
+
 // c = epilogue(a * b), or epilogue(c + a * b). `a` is read through offset tables, so it may be transposed, or
 // be the overlapping windows of an image, with no copy. `b` is cut into panels of `lz_simd.panel` columns,
 // and its rows are readable up to a whole vector.
@@ -51,14 +64,34 @@ typedef struct {
   const int64_t *c_rows;
   bool accumulate;
   lz_epilogue epilogue;
+  lz_fetch *fetch;  // Optional. Advances while the product is computed.
 } lz_multiply_args;
 
-// out[i * LZ_DOTS_MANY + j] = Σ few[i][k] * many[j][k]. What lies `ahead` of each of `many` is fetched.
+// `count` contiguous lines of `length` weights, `stride` apart, that are read once and in order.
 typedef struct {
-  int64_t few_count, depth, ahead;
-  const float *few[LZ_DOTS_FEW], *many[LZ_DOTS_MANY];
+  const void *data;
+  lz_element element;  // As for lz_weight_bytes.
+  int64_t count, length, stride;
+} lz_weight_lines;
+
+// out[i * out_stride + j] = Σ few[few_lines[i] + k] * many(j, k). Rows have room for LZ_LINES_AT_ONCE more.
+typedef struct {
+  lz_weight_lines many;
+  int64_t few_count;
+  const float *few;
+  const int64_t *few_lines;
   float *out;
+  int64_t out_stride;
 } lz_dots_args;
+
+// out[i * out_stride + j] = Σ few[i * many.count + k] * many(k, j).
+typedef struct {
+  lz_weight_lines many;
+  int64_t few_count;
+  const float *few;
+  float *out;
+  int64_t out_stride;
+} lz_weigh_rows_args;
 
 enum { LZ_DOUBLE_ROWS = 6 };
 
@@ -82,9 +115,10 @@ typedef struct {
 // of `panel` and a panel stride of `rows * panel`. Rows are filled with zeros up to a whole vector.
 typedef struct {
   int64_t rows, cols;
-  const float *from;
+  const void *from;
   const int64_t *from_rows, *from_cols;
   float *to;
+  lz_element element;  // Of `from`, as for lz_weight_bytes.
 } lz_pack_args;
 
 // to[j * to_stride + i] = from[i * from_stride + j]
@@ -225,8 +259,10 @@ typedef struct {
   X(void, multiply_doubles, lz_multiply_doubles_args) \
   X(void, fusion, lz_fusion_args) \
   X(void, dots, lz_dots_args) \
+  X(void, weigh_rows, lz_weigh_rows_args) \
   X(void, philox, lz_philox_args) \
   X(void, pack, lz_pack_args) \
+  X(void, pack_scattered, lz_pack_args) /* what `pack` does with any other layout of float32 */ \
   X(void, transpose, lz_transpose_args) \
   X(void, winograd_input, lz_winograd_patch_args)            /* 6x6 pixels to planes */ \
   X(void, winograd_output_gradient, lz_winograd_patch_args)  /* 4x4 pixels to planes */ \

@@ -7,6 +7,9 @@ extern const lz_simd lz_simd_table_baseline;
 #ifdef __x86_64__
 extern const lz_simd lz_simd_table_avx2, lz_simd_table_avx512;
 void lz_simd_multiply_pairs(const lz_multiply_args *args);
+void lz_simd_dots_pairs(const lz_dots_args *args);
+void lz_simd_weigh_rows_pairs(const lz_weigh_rows_args *args);
+void lz_simd_pack_pairs(const lz_pack_args *args);
 #endif
 
 const lz_simd *lz_simd_supported(int index) {
@@ -35,6 +38,9 @@ __attribute__((constructor)) static void find_build_for_pairs(void) {
   for_pairs = lz_simd_table_avx512;
   for_pairs.takes_pairs = true;
   for_pairs.multiply = lz_simd_multiply_pairs;
+  for_pairs.dots = lz_simd_dots_pairs;
+  for_pairs.weigh_rows = lz_simd_weigh_rows_pairs;
+  for_pairs.pack = lz_simd_pack_pairs;
 #endif
 }
 
