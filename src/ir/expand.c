@@ -10,7 +10,8 @@ enum { kMostOperands = 8 };
 
 // XLA's products accumulate 16-bit floats in float32 by themselves, but its sums do not.
 static bool sums_elements(lz_prim prim) {
-  return prim != LZ_CONV && prim != LZ_CONV_GRAD_INPUT && prim != LZ_CONV_GRAD_WEIGHT && prim != LZ_MAX_POOL;
+  return prim != LZ_BORDER && prim != LZ_CONV && prim != LZ_CONV_GRAD_INPUT && prim != LZ_CONV_GRAD_WEIGHT &&
+         prim != LZ_MAX_POOL;
 }
 
 bool lz_expand(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands, lz_value *out_results) {

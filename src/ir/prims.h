@@ -133,6 +133,14 @@ enum {
   X(BATCH_NORM_GRAD, batch_norm_grad, "batch_norm_grad", batch_norm_grad, FLOAT, COMPOSITE) \
   X(LAYER_NORM, layer_norm, "layer_norm", layer_norm, FLOAT, COMPOSITE) \
   X(LAYER_NORM_GRAD, layer_norm_grad, "layer_norm_grad", layer_norm_grad, FLOAT, COMPOSITE) \
+  X(GROUP_NORM, group_norm, "group_norm", group_norm, FLOAT, COMPOSITE) \
+  X(GROUP_NORM_GRAD, group_norm_grad, "group_norm_grad", group_norm_grad, FLOAT, COMPOSITE) \
+  X(SOFTMAX, softmax, "softmax", softmax, FLOAT, COMPOSITE) \
+  X(SOFTMAX_GRAD, softmax_grad, "softmax_grad", softmax_grad, FLOAT, COMPOSITE) \
+  X(BORDER, border, "border", border, NUMBER, COMPOSITE) \
+  X(BORDER_GRAD, border_grad, "border_grad", border_grad, INEXACT, COMPOSITE) \
+  X(GRID_SAMPLE, grid_sample, "grid_sample", grid_sample, FLOAT, COMPOSITE) \
+  X(GRID_SAMPLE_GRAD, grid_sample_grad, "grid_sample_grad", grid_sample_grad, FLOAT, COMPOSITE) \
   X(ATTENTION, attention, "attention", attention, FLOAT, COMPOSITE) \
   X(ATTENTION_GRAD, attention_grad, "attention_grad", attention_grad, FLOAT, COMPOSITE)
 

@@ -2,6 +2,7 @@
 #ifndef LZ_OPS_FORMULA_H_
 #define LZ_OPS_FORMULA_H_
 
+#include "ir/arithmetic.h"
 #include "ops/call.h"
 
 // For a row's `promotes`. Named arguments take part in promotion also when they are numbers.
@@ -47,23 +48,6 @@ static inline lz_value lz_derived_number(lz_call *call, double value) {
 static inline lz_value lz_as_contiguous(lz_call *call, lz_value result) {
   lz_set_result_order(call, 0, lz_axes_list(lz_axes_range(0, lz_rank(result))));
   return result;
-}
-
-// ---- Arithmetic with a formula's own constants ----
-
-static inline lz_value lz_plus(lz_value x, double c) { return lz_add(x, lz_const_like(x, c)); }
-static inline lz_value lz_times(lz_value x, double c) { return lz_mul(x, lz_const_like(x, c)); }
-static inline lz_value lz_one_minus(lz_value x) { return lz_sub(lz_const_like(x, 1), x); }
-static inline lz_value lz_reciprocal(lz_value x) { return lz_div(lz_const_like(x, 1), x); }
-static inline lz_value lz_square(lz_value x) { return lz_mul(x, x); }
-static inline lz_value lz_at_least(lz_value x, double c) { return lz_max(x, lz_const_like(x, c)); }
-static inline lz_value lz_at_most(lz_value x, double c) { return lz_min(x, lz_const_like(x, c)); }
-static inline lz_value lz_equals(lz_value x, double c) { return lz_eq(x, lz_const_like(x, c)); }
-static inline lz_value lz_below(lz_value x, double c) { return lz_lt(x, lz_const_like(x, c)); }
-static inline lz_value lz_above(lz_value x, double c) { return lz_gt(x, lz_const_like(x, c)); }
-// `c` where the condition holds, and elsewhere `x`.
-static inline lz_value lz_replace_where(lz_value condition, double c, lz_value x) {
-  return lz_select(condition, lz_const_like(x, c), x);
 }
 
 // ---- Functions that are no primitive ----

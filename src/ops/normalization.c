@@ -3,9 +3,9 @@
 #include <inttypes.h>
 
 #include "ir/composite.h"
+#include "ir/layers.h"
 #include "ops/formula.h"
 #include "ops/layer.h"
-#include "ops/resample.h"
 
 // The dtype of the tensors among `args`, as LZ_ARG(i) bits; the call's if there is none.
 static lz_dtype parameter_dtype(lz_call *call, unsigned args) {
@@ -174,10 +174,12 @@ static lz_value layer_norm(lz_call *call) {
   if (lz_failed(call)) return NULL;
   int64_t width = lz_dim(x, 1);
   lz_value y = lz_layer_norm(x, weight_arg(call, 2, width), bias_arg(call, 3, width), lz_arg_wide(call, 4));
+  // At once, so that a kernel can do it before anything reads its other results.
+  lz_value narrow = lz_narrow(call, y);
   lz_shape statistics = lz_shape_collapse(shape, lz_axes_range(shape.rank - normalized.rank, shape.rank));
   lz_set_result(call, 1, lz_convert(lz_reshape(y + 1, statistics), saved));
   lz_set_result(call, 2, lz_convert(lz_reshape(y + 2, statistics), saved));
-  return lz_reshape(y, shape);
+  return lz_reshape(narrow, shape);
 }
 
 static lz_value layer_norm_backward(lz_call *call) {
@@ -187,13 +189,13 @@ static lz_value layer_norm_backward(lz_call *call) {
   lz_value mean = vector_arg(call, 3, lz_dim(x, 0), "mean"),
            inverse_std = vector_arg(call, 4, lz_dim(x, 0), "rstd");
   lz_value x_grad = lz_layer_norm_grad(grad, x, weight_arg(call, 5, lz_dim(x, 1)), mean, inverse_std);
-  return return_gradients(call, 7, (gradients){x_grad, x_grad + 1, x_grad + 2},
-                          parameter_dtype(call, LZ_ARG(5) | LZ_ARG(6)), lz_arg_ints(call, 2));
+  gradients grads = {lz_narrow(call, x_grad), x_grad + 1, x_grad + 2};
+  return return_gradients(call, 7, grads, parameter_dtype(call, LZ_ARG(5) | LZ_ARG(6)), lz_arg_ints(call, 2));
 }
 
-// ---- Group normalization, from sums over each channel's plane, which suit either order in memory ----
+// ---- Group normalization ----
 
-// Argument `index` as [N, C, HxW], by the sizes that start at argument `sizes` and end with the groups.
+// Argument `index` as [N, C, ...], by the sizes that start at argument `sizes` and end with the groups.
 static lz_value grouped_arg(lz_call *call, int index, int sizes) {
   lz_shape shape =
       LZ_SHAPE(lz_arg_int(call, sizes), lz_arg_int(call, sizes + 1), lz_arg_int(call, sizes + 2));
@@ -202,48 +204,22 @@ static lz_value grouped_arg(lz_call *call, int index, int sizes) {
     return lz_fail(call, "cannot split %" PRId64 " channels into %" PRId64 " groups", shape.dims[1], groups);
   }
   if (shape.dims[1] == 0 || shape.dims[2] == 0) return lz_decline(call, "empty groups");
-  return lz_reshape(lz_arg_wide(call, index), shape);
-}
-
-// From a sum for each plane of `x` to a mean for each group, as [N, groups].
-static lz_value group_means(lz_value sums, lz_value x, int64_t groups) {
-  int64_t members = lz_dim(x, 1) / groups;
-  lz_value totals = lz_sum(lz_reshape(sums, LZ_SHAPE(lz_dim(x, 0), groups, members)), lz_axis(2));
-  return lz_div(totals, lz_const_like(totals, (double)(members * lz_dim(x, 2))));
-}
-
-// From [N, groups] to [N, C].
-static lz_value for_each_plane(lz_value values, lz_value x) {
-  return lz_repeat_each(values, 1, lz_dim(x, 1) / lz_dim(values, 1));
-}
-
-static lz_value over_planes(lz_value values, lz_value x) {
-  return lz_broadcast_along(values, lz_shape_of(x), lz_axes_range(0, 2));
-}
-
-// Made anew for each use, which is cheaper than keeping it.
-static lz_value deviations(lz_value x, lz_value mean) {
-  return lz_sub(x, over_planes(for_each_plane(mean, x), x));
+  lz_value x = lz_arg_wide(call, index);
+  bool fits = lz_rank(x) >= 2 && lz_dim(x, 0) == shape.dims[0] && lz_dim(x, 1) == shape.dims[1];
+  return fits && lz_count(x) == lz_shape_count(shape) ? x : lz_reshape(x, shape);
 }
 
 static lz_value group_norm(lz_call *call) {
   lz_value x = grouped_arg(call, 0, 3);
   lz_dtype saved = parameter_dtype(call, LZ_ARG(1) | LZ_ARG(2));
   if (lz_failed(call)) return NULL;
-  int64_t channels = lz_dim(x, 1), groups = lz_arg_int(call, 6);
-  lz_value guess = group_means(lz_sum(x, lz_axis(2)), x, groups), distance = deviations(x, guess);
-  lz_value offset = group_means(lz_sum(distance, lz_axis(2)), x, groups);
-  lz_moments moments =
-      lz_moments_about(guess, offset, group_means(lz_sum(lz_square(distance), lz_axis(2)), x, groups));
-  lz_value mean = moments.mean, inverse_std = lz_rsqrt(lz_add(moments.variance, lz_arg_wide(call, 7)));
-  lz_set_result(call, 1, lz_convert(mean, saved));
-  lz_set_result(call, 2, lz_convert(inverse_std, saved));
-  lz_value gain = over_planes(lz_mul(for_each_plane(inverse_std, x), weight_arg(call, 1, channels)), x);
-  lz_value scaled = lz_mul(deviations(x, mean), gain);
-  return lz_reshape(lz_add(scaled, lz_per_channel(bias_arg(call, 2, channels), x)), lz_arg_shape(call, 0));
+  lz_value weight = weight_arg(call, 1, lz_dim(x, 1)), bias = bias_arg(call, 2, lz_dim(x, 1));
+  lz_value y = lz_group_norm(x, weight, bias, lz_arg_wide(call, 7), lz_arg_int(call, 6));
+  lz_set_result(call, 1, lz_convert(y + 1, saved));
+  lz_set_result(call, 2, lz_convert(y + 2, saved));
+  return lz_reshape(y, lz_arg_shape(call, 0));
 }
 
-// With d = x - mean and g = grad * weight: dx = (g - mean(g) - d * mean(g d) * inverse_std²) * inverse_std.
 static lz_value group_norm_backward(lz_call *call) {
   lz_value grad = grouped_arg(call, 0, 5), x = grouped_arg(call, 1, 5);
   if (lz_failed(call)) return NULL;
@@ -251,19 +227,11 @@ static lz_value group_norm_backward(lz_call *call) {
   lz_shape statistics = LZ_SHAPE(lz_dim(x, 0), groups);
   lz_value mean = lz_reshape(vector_arg(call, 2, count, "mean"), statistics);
   lz_value inverse_std = lz_reshape(vector_arg(call, 3, count, "rstd"), statistics);
-  lz_value weight = weight_arg(call, 4, channels), plane_inverse_std = for_each_plane(inverse_std, x);
-  lz_value sums = lz_sum(grad, lz_axis(2));
-  lz_value products = lz_mul(lz_sum(lz_mul(grad, deviations(x, mean)), lz_axis(2)), plane_inverse_std);
-  lz_value shift = lz_mul(group_means(lz_mul(sums, weight), x, groups), inverse_std);
-  lz_value stretch =
-      lz_mul(lz_mul(group_means(lz_mul(products, weight), x, groups), inverse_std), inverse_std);
-  lz_value of_grad = over_planes(lz_mul(weight, plane_inverse_std), x),
-           of_one = over_planes(for_each_plane(shift, x), x);
-  lz_value projected = lz_mul(deviations(x, mean), over_planes(for_each_plane(stretch, x), x));
-  gradients grads = {lz_sub(lz_sub(lz_mul(grad, of_grad), of_one), projected), lz_sum(products, lz_axis(0)),
-                     lz_sum(sums, lz_axis(0))};
+  lz_value weight = weight_arg(call, 4, channels);
+  lz_value x_grad = lz_group_norm_grad(lz_reshape(grad, lz_shape_of(x)), x, weight, mean, inverse_std);
   lz_keep_channels_last(call, 0, 1);
-  return return_gradients(call, 9, grads, parameter_dtype(call, LZ_ARG(4)), LZ_SHAPE(channels));
+  return return_gradients(call, 9, (gradients){x_grad, x_grad + 1, x_grad + 2},
+                          parameter_dtype(call, LZ_ARG(4)), LZ_SHAPE(channels));
 }
 
 // ---- Weight normalization: w = g * v / |v|, with one norm for each index along a dimension ----

@@ -1,10 +1,9 @@
 // Padding with a value, a mirror image or the edge. A negative amount crops.
 #include <inttypes.h>
 
+#include "ir/layers.h"
 #include "ops/formula.h"
-#include "ops/indices.h"
 #include "ops/layer.h"
-#include "ops/reduction.h"
 
 // Padding lists a pair for each of the last dimensions, the last first. Returns how many pairs.
 static int arg_padding(lz_call *call, int index, lz_shape shape, lz_padding *out_padding) {
@@ -41,77 +40,43 @@ static lz_value constant_pad(lz_call *call) {
 }
 
 // For the batched `x`, whose spatial dimensions begin at 2.
-static void arg_border(lz_call *call, int index, lz_value x, bool reflects, lz_padding *out_padding) {
-  if (arg_padding(call, index, lz_shape_of(x), out_padding) != lz_spatial_rank(call)) {
+static lz_border_attrs arg_border(lz_call *call, int index, lz_value x, bool reflects) {
+  lz_padding padding[LZ_MAX_RANK] = {0};
+  lz_border_attrs attrs = {reflects};
+  if (arg_padding(call, index, lz_shape_of(x), padding) != lz_spatial_rank(call)) {
     lz_fail(call, "needs two amounts of padding for each of %d dimensions", lz_spatial_rank(call));
   }
-  for (int dim = 2; dim < lz_rank(x); dim++) {
-    lz_padding pad = out_padding[dim];
+  for (int dim = 2; dim < lz_rank(x) && !lz_failed(call); dim++) {
+    lz_padding pad = padding[dim];
     if (reflects && lz_max64(pad.low, pad.high) >= lz_dim(x, dim)) {
       lz_fail(call, "cannot reflect %" PRId64 " elements of %" PRId64 ": the padding must be smaller",
               lz_max64(pad.low, pad.high), lz_dim(x, dim));
     }
     if (lz_dim(x, dim) + pad.low + pad.high < 1) lz_decline(call, "an empty result");
+    attrs.low[dim - 2] = pad.low;
+    attrs.high[dim - 2] = pad.high;
   }
-}
-
-// The `width` elements that go before `x`, or after it.
-static lz_value border(lz_value x, int dim, int64_t width, bool after, bool reflects) {
-  int64_t last = lz_dim(x, dim) - 1;
-  if (reflects) return lz_reverse(lz_slice_along(x, dim, after ? last - width : 1, width), lz_axis(dim));
-  lz_shape shape = lz_shape_of(x);
-  shape.dims[dim] = width;
-  return lz_broadcast(lz_slice_along(x, dim, after ? last : 0, 1), shape);
-}
-
-// The gradient of `border`, for an `x` with `length` elements along `dim`.
-static lz_value border_backward(lz_value grad, int dim, int64_t length, bool after, bool reflects) {
-  grad = reflects ? lz_reverse(grad, lz_axis(dim)) : lz_reduce_keeping_dims(LZ_ADD, grad, lz_axis(dim));
-  int64_t near = reflects ? 1 : 0, far = length - lz_dim(grad, dim) - near;
-  return lz_pad_along(grad, lz_const_like(grad, 0), dim, after ? far : near, after ? near : far);
+  return attrs;
 }
 
 static lz_value extend(lz_call *call, bool reflects) {
   lz_value x = lz_arg_batched(call, 0, call->dtype);
-  lz_padding padding[LZ_MAX_RANK] = {0};
-  arg_border(call, 1, x, reflects, padding);
-  for (int dim = 2; dim < lz_rank(x); dim++) {
-    int64_t low = padding[dim].low, high = padding[dim].high, size = lz_dim(x, dim) + low + high;
-    lz_value parts[3];
-    int count = 0;
-    if (low > 0) parts[count++] = border(x, dim, low, false, reflects);
-    parts[count++] = x;
-    if (high > 0) parts[count++] = border(x, dim, high, true, reflects);
-    x = lz_concat(parts, count, dim);
-    if (low < 0 || high < 0) x = lz_slice_along(x, dim, lz_max64(-low, 0), size);
-  }
-  return lz_unbatch_like(call, x, 0);
+  const lz_border_attrs attrs = arg_border(call, 1, x, reflects);
+  return lz_unbatch_like(call, lz_border(x, &attrs), 0);
 }
 
 static lz_value extend_backward(lz_call *call, bool reflects) {
   lz_require_same_dtype(call, LZ_ARG(0) | LZ_ARG(1));
   lz_value x = lz_arg_batched(call, 1, call->dtype),
            grad = lz_arg_batched(call, 0, lz_dtype_widen(call->dtype));
-  lz_padding padding[LZ_MAX_RANK] = {0};
-  arg_border(call, 2, x, reflects, padding);
-  lz_shape shape = lz_shape_of(x), padded = shape;
-  for (int dim = 2; dim < shape.rank; dim++) padded.dims[dim] += padding[dim].low + padding[dim].high;
+  const lz_border_attrs attrs = arg_border(call, 2, x, reflects);
+  if (lz_failed(call)) return NULL;
+  lz_shape padded = lz_shape_of(x);
+  for (int i = 0; i < padded.rank - 2; i++) padded.dims[2 + i] += attrs.low[i] + attrs.high[i];
   if (!lz_shape_equal(&padded, &grad->type->shape)) {
     return lz_fail(call, "the gradient must be %s, but is %s", LZ_SHOW(padded), LZ_SHOW(lz_shape_of(grad)));
   }
-  for (int dim = 2; dim < shape.rank; dim++) {
-    int64_t low = padding[dim].low, high = padding[dim].high, length = shape.dims[dim],
-            start = lz_max64(low, 0);
-    lz_value whole = lz_pad_along(grad, lz_const_like(grad, 0), dim, start - low, lz_max64(-high, 0));
-    grad = lz_slice_along(whole, dim, start, length);
-    if (low > 0)
-      grad = lz_add(grad, border_backward(lz_slice_along(whole, dim, 0, low), dim, length, false, reflects));
-    if (high > 0) {
-      grad = lz_add(grad, border_backward(lz_slice_along(whole, dim, start + length, high), dim, length, true,
-                                          reflects));
-    }
-  }
-  return lz_return_input_grad(call, grad);
+  return lz_return_input_grad(call, lz_border_grad(grad, &attrs));
 }
 
 static lz_value reflect(lz_call *call) { return extend(call, true); }

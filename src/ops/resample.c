@@ -42,9 +42,3 @@ lz_value lz_sum_runs(lz_value x, int dim, int64_t run) {
   lz_shape runs = lz_shape_insert(with_length(lz_shape_of(x), dim, lz_dim(x, dim) / run), dim + 1, run);
   return lz_sum(lz_reshape(x, runs), lz_axis(dim + 1));
 }
-
-lz_value lz_cubic_kernel(lz_value distance, double a) {
-  lz_value near = lz_plus(lz_mul(lz_plus(lz_times(distance, a + 2), -(a + 3)), lz_square(distance)), 1);
-  lz_value far = lz_mul(lz_plus(lz_mul(lz_plus(distance, -5), distance), 8), distance);
-  return lz_select(lz_below(distance, 1), near, lz_times(lz_plus(far, -4), a));
-}

@@ -20,7 +20,4 @@ lz_value lz_resample_grad(lz_value grad, int dim, lz_filter filter, int64_t leng
 lz_value lz_repeat_each(lz_value x, int dim, int64_t times);
 lz_value lz_sum_runs(lz_value x, int dim, int64_t run);
 
-// Keys' cubic convolution kernel, for a distance from 0 to 2. `a` is its slope at 1.
-lz_value lz_cubic_kernel(lz_value distance, double a);
-
 #endif  // LZ_OPS_RESAMPLE_H_

@@ -1,11 +1,14 @@
 // Softmax and its logarithm, along one dimension.
-#include <math.h>
-
-#include "ops/formula.h"
+#include "ir/layers.h"
+#include "ops/indices.h"
 #include "ops/reduction.h"
 
-static lz_axes arg_axis(lz_call *call, int index) {
-  return lz_arg_axes(call, index, lz_arg_shape(call, 0).rank);
+static int arg_dim(lz_call *call, int index, lz_value x) { return lz_arg_dim(call, index, lz_rank(x)); }
+
+static lz_value normalize(lz_call *call, lz_value x, lz_softmax_attrs attrs) {
+  lz_value rows = lz_at_least_1d(x);
+  attrs.dim = arg_dim(call, 1, rows);
+  return lz_reshape(lz_softmax(rows, attrs), lz_shape_of(x));
 }
 
 static lz_value arg_logits(lz_call *call) {
@@ -13,32 +16,17 @@ static lz_value arg_logits(lz_call *call) {
   return lz_arg_wide(call, 0);
 }
 
-static lz_value normalized_exp(lz_value shifted, lz_axes axis) {
-  lz_value exps = lz_exp(shifted);
-  return lz_div(exps, lz_reduce_keeping_dims(LZ_ADD, exps, axis));
-}
+static lz_value softmax(lz_call *call) { return normalize(call, arg_logits(call), (lz_softmax_attrs){0}); }
 
-static lz_value softmax(lz_call *call) {
-  lz_value x = arg_logits(call);
-  lz_axes axis = arg_axis(call, 1);
-  return normalized_exp(lz_sub(x, lz_reduce_keeping_dims(LZ_MAX, x, axis)), axis);
-}
-
-// A row that is all -inf gives zeros.
 static lz_value safe_softmax(lz_call *call) {
   call->dtype = lz_requested_dtype(call, call->dtype);
   if (!lz_dtype_is(call->dtype, LZ_KIND_FLOAT)) return lz_decline(call, "a dtype that is not a float");
-  lz_axes axis = arg_axis(call, 1);
   lz_value x = lz_convert(lz_arg_promoted(call, 0), lz_dtype_widen(call->dtype));
-  lz_value peak = lz_reduce_keeping_dims(LZ_MAX, x, axis);
-  return lz_replace_where(lz_equals(peak, -INFINITY), 0, normalized_exp(lz_sub(x, peak), axis));
+  return normalize(call, x, (lz_softmax_attrs){.is_safe = true});
 }
 
 static lz_value log_softmax(lz_call *call) {
-  lz_value x = arg_logits(call);
-  lz_axes axis = arg_axis(call, 1);
-  lz_value shifted = lz_sub(x, lz_reduce_keeping_dims(LZ_MAX, x, axis));
-  return lz_sub(shifted, lz_log(lz_reduce_keeping_dims(LZ_ADD, lz_exp(shifted), axis)));
+  return normalize(call, arg_logits(call), (lz_softmax_attrs){.is_log = true});
 }
 
 static lz_value arg_output(lz_call *call) {
@@ -51,15 +39,14 @@ static lz_value arg_output(lz_call *call) {
   return lz_arg_wide(call, 1);
 }
 
-static lz_value softmax_backward(lz_call *call) {
-  lz_value grad = lz_arg_wide(call, 0), y = arg_output(call);
-  return lz_mul(y, lz_sub(grad, lz_reduce_keeping_dims(LZ_ADD, lz_mul(grad, y), arg_axis(call, 2))));
+static lz_value backward(lz_call *call, bool is_log) {
+  lz_value grad = lz_at_least_1d(lz_arg_wide(call, 0)), y = lz_at_least_1d(arg_output(call));
+  const lz_softmax_attrs attrs = {arg_dim(call, 2, grad), is_log};
+  return lz_reshape(lz_softmax_grad(grad, y, attrs), lz_arg_shape(call, 0));
 }
 
-static lz_value log_softmax_backward(lz_call *call) {
-  lz_value grad = lz_arg_wide(call, 0), y = arg_output(call);
-  return lz_sub(grad, lz_mul(lz_exp(y), lz_reduce_keeping_dims(LZ_ADD, grad, arg_axis(call, 2))));
-}
+static lz_value softmax_backward(lz_call *call) { return backward(call, false); }
+static lz_value log_softmax_backward(lz_call *call) { return backward(call, true); }
 
 // clang-format off
 LZ_OP_FAMILY(softmax,

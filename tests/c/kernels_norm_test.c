@@ -1,6 +1,7 @@
-// Column sums, batch and layer normalization, and max pooling against float64.
+// Column sums, batch, layer and group normalization, and max pooling against float64.
 #include <math.h>
 
+#include "backends/cpu/kernels/groups.h"
 #include "backends/cpu/kernels/pool.h"
 #include "backends/cpu/kernels/rows.h"
 #include "kernels_support.h"
@@ -69,7 +70,10 @@ static void check_gradient(const lz_cpu *cpu, const groups *g, const float *x, c
     dx[i].magnitude =
         (fabs(scaled) + sums[group].magnitude + fabs(unit) * products[group].magnitude) * inverse_std[group];
   }
-  CHECK((g->by_rows ? lz_rows_normalize_gradient : lz_columns_normalize_gradient)(cpu, g->shape, &n));
+  const lz_row_norm_gradient by_rows = {{(float *)n.dy}, {(float *)x},         {(float *)n.scale}, {n.dx},
+                                        (float *)mean,   (float *)inverse_std, n.dscale,           n.dbias};
+  CHECK(g->by_rows ? lz_rows_normalize_gradient(cpu, g->shape, &by_rows)
+                   : lz_columns_normalize_gradient(cpu, g->shape, &n));
   check_near("dx", n.dx, dx, count, 8);
   check_near("dscale", n.dscale, dscale, cols, 8);
   check_near("dbias", n.dbias, dbias, cols, 8);
@@ -116,21 +120,76 @@ static void test_batch_norm(const lz_cpu *cpu) {
 static void test_layer_norm(const lz_cpu *cpu) {
   const groups g = groups_of(random_shape(), true);
   const int64_t count = g.count * g.size, rows = g.count, cols = g.size;
-  const lz_row_norm n = {random_samples(count), random_floats(cols), random_floats(cols), 1e-3F,
-                         stale_floats(count),   stale_floats(rows),  stale_floats(rows)};
+  float *x = random_samples(count), *scale = random_floats(cols), *bias = random_floats(cols);
+  const lz_row_norm n = {
+      {x}, {scale}, {bias}, {stale_floats(count)}, 1e-3F, stale_floats(rows), stale_floats(rows)};
   exact *mean = exact_zeros(rows), *inverse_std = exact_zeros(rows), *y = exact_zeros(count);
-  exact_moments(&g, n.x, mean, inverse_std);
+  exact_moments(&g, x, mean, inverse_std);
   for (int64_t i = 0; i < rows; i++)
     inverse_std[i].value = inverse_std[i].magnitude = 1 / sqrt(inverse_std[i].value + n.epsilon);
   CHECK(lz_rows_normalize(cpu, g.shape, &n));
   check_near("mean", n.mean, mean, rows, 4);
   check_near("inverse_std", n.inverse_std, inverse_std, rows, 16);
   for (int64_t i = 0; i < count; i++) {
-    exact_add(&y[i], ((double)n.x[i] - n.mean[i / cols]) * n.inverse_std[i / cols] * n.scale[i % cols]);
-    exact_add(&y[i], n.bias[i % cols]);
+    exact_add(&y[i], ((double)x[i] - n.mean[i / cols]) * n.inverse_std[i / cols] * scale[i % cols]);
+    exact_add(&y[i], bias[i % cols]);
   }
+  check_near("y", n.y.data, y, count, 5);
+  check_gradient(cpu, &g, x, n.mean, n.inverse_std);
+}
+
+static void test_group_norm(const lz_cpu *cpu) {
+  const int64_t members = random_int(1, 5), group_count = random_int(1, 9), batch = random_int(1, 3);
+  const lz_channel_groups form = {batch, members * group_count, random_int(1, one_in(4) ? 2000 : 70),
+                                  group_count, one_in(2)};
+  const int64_t channels = form.channels, count = batch * channels * form.pixels,
+                statistics = batch * group_count;
+  const double size = (double)(members * form.pixels);
+  const lz_group_norm_arrays n = {
+      random_samples(count), random_floats(channels),  random_floats(channels), 1e-3F,
+      stale_floats(count),   stale_floats(statistics), stale_floats(statistics)};
+  const lz_norm_gradient g = {
+      random_floats(count),  n.x, n.scale, n.mean, n.inverse_std, stale_floats(count), stale_floats(channels),
+      stale_floats(channels)};
+  CHECK(lz_groups_normalize(cpu, &form, &n) && lz_groups_normalize_gradient(cpu, &form, &g));
+  exact *mean = exact_zeros(statistics), *inverse_std = exact_zeros(statistics),
+        *sums = exact_zeros(statistics), *products = exact_zeros(statistics);
+  exact *y = exact_zeros(count), *dx = exact_zeros(count), *dscale = exact_zeros(channels),
+        *dbias = exact_zeros(channels);
+  for (int pass = 0; pass < 2; pass++) {
+    for (int64_t i = 0; i < count; i++) {
+      const int64_t c = (form.is_channels_last ? i : i / form.pixels) % channels;
+      const int64_t at = i / (channels * form.pixels) * group_count + c / members;
+      const double unit = ((double)n.x[i] - n.mean[at]) * n.inverse_std[at],
+                   scaled = (double)g.dy[i] * n.scale[c];
+      if (pass == 0) {
+        exact_add(&mean[at], n.x[i] / size);
+        exact_add(&y[i], unit * n.scale[c]);
+        exact_add(&y[i], n.bias[c]);
+        exact_add(&dscale[c], g.dy[i] * unit);
+        exact_add(&dbias[c], g.dy[i]);
+        exact_add(&sums[at], scaled / size);
+        exact_add(&products[at], scaled * unit / size);
+      } else {
+        exact_add(&inverse_std[at], pow(n.x[i] - mean[at].value, 2) / size);
+        dx[i] = (exact){
+            (scaled - sums[at].value - unit * products[at].value) * n.inverse_std[at],
+            (fabs(scaled) + sums[at].magnitude + fabs(unit) * products[at].magnitude) * n.inverse_std[at]};
+      }
+    }
+  }
+  for (int64_t i = 0; i < statistics; i++) {
+    const double value = 1 / sqrt(inverse_std[i].value + n.epsilon);
+    // Channels-last, the spread between channels comes from means that were rounded.
+    inverse_std[i] =
+        (exact){value, value * (1 + (form.is_channels_last ? mean[i].magnitude * value / 8 : 0))};
+  }
+  check_near("mean", n.mean, mean, statistics, 4);
+  check_near("inverse_std", n.inverse_std, inverse_std, statistics, 16);
   check_near("y", n.y, y, count, 5);
-  check_gradient(cpu, &g, n.x, n.mean, n.inverse_std);
+  check_near("dx", g.dx, dx, count, 8);
+  check_near("dscale", g.dscale, dscale, channels, 8);
+  check_near("dbias", g.dbias, dbias, channels, 8);
 }
 
 // The position that PyTorch picks in one channel of one window, or -1 if it is all padding.
@@ -181,6 +240,7 @@ int main(void) {
   for_each_cpu("column sums", 16, test_column_sums);
   for_each_cpu("batch norm", 20, test_batch_norm);
   for_each_cpu("layer norm", 16, test_layer_norm);
+  for_each_cpu("group norm", 16, test_group_norm);
   for_each_cpu("max pool", 24, test_max_pool);
   return 0;
 }

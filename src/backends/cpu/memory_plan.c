@@ -42,9 +42,10 @@ bool lz_can_overwrite(const lz_executable *executable, const lz_cpu_instruction 
   if (instruction->action == LZ_DO_COPY) return true;
   if (lz_type_bytes(node->operands[operand]->type) != slots[view->slot].bytes) return false;
   const bool is_possible =
-      instruction->action == LZ_DO_EVALUATE
-          ? result == 0 && lz_evaluates_in_place(node, operand)
-          : lz_placed_call(node) == LZ_CALL_FUSION && fusion_can_overwrite(node, operand, result);
+      instruction->action == LZ_DO_EVALUATE ? result == 0 && lz_evaluates_in_place(node, operand)
+      : lz_placed_call(node) == LZ_CALL_FUSION
+          ? fusion_can_overwrite(node, operand, result)
+          : lz_kernel_call_overwrites(lz_placed_call(node), lz_placed_params(node), operand, result);
   for (int i = 0; is_possible && i < instruction->operand_count; i++) {
     if (i != operand && instruction->operands[i].slot == view->slot) return false;
   }
@@ -64,7 +65,7 @@ static void find_donors(const lz_executable *executable, slot_state *states) {
   for (int i = executable->instructions.count - 1; i >= 0; i--) {
     const lz_cpu_instruction *instruction = &executable->instructions.items[i];
     const lz_node *node = instruction->node;
-    if (!node || (node->prim != LZ_SLICE_UPDATE && node->prim != LZ_SCATTER)) continue;
+    if (!node || !lz_updates_part(node)) continue;
     const int updated = instruction->operands[0].slot;
     if (slots[updated].last_read == i && lz_can_overwrite(executable, instruction, 0, 0))
       states[updated].donor = states[instruction->first_result].donor;

@@ -114,7 +114,7 @@ static void add_computation(scheduler *s, const lz_node *node) {
                                     .operands = operands,
                                     .operand_count = node->operand_count,
                                     .result_count = node->result_count};
-  const bool updates = node->prim == LZ_SLICE_UPDATE || node->prim == LZ_SCATTER;
+  const bool updates = lz_updates_part(node);
   for (int i = 0; i < node->operand_count; i++) {
     lz_value x = node->operands[i];
     if (s->values[x->id].is_folded) {

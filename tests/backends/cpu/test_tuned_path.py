@@ -108,7 +108,7 @@ def make_cases():
         "softmax of channels": (convs, Between(lambda x: x.softmax(1)), image),
         "softmax of pixels": (convs, Between(lambda x: x.flatten(2).softmax(2).view_as(x)), image),
         "swapped sides": (convs, Between(lambda x: x.transpose(2, 3) + 1), image),
-        "group norm": ("fusion reduce", Between(nn.GroupNorm(2, 6)), image),
+        "group norm": ("group_norm group_norm_gradient", Between(nn.GroupNorm(2, 6)), image),
         "instance norm": ("fusion reduce", Between(nn.InstanceNorm2d(6, affine=True)), image),
         "ceiled average": (convs, Between(nn.AvgPool2d(3, 2, 1, True, False)), image),
         "bilinear": ("resample", Between(nn.Upsample((11, 5), mode="bilinear")), image),

@@ -1,8 +1,6 @@
 // Hands each call's buffers and parameters to its kernel.
 #include "backends/cpu/kernels/calls.h"
 
-#include "backends/cpu/kernels/rows.h"
-
 #define INFO(NAME, name, params, fuses) {"lazuli_" #name, "Kernel::" #name, sizeof(params), fuses},
 const lz_kernel_call_info lz_kernel_calls[LZ_CALL_COUNT] = {LZ_KERNEL_CALLS(INFO)};
 
@@ -97,16 +95,6 @@ static bool batch_norm_gradient(const lz_cpu *cpu, const lz_columns *p, void *co
       cpu, *p, &(lz_norm_gradient){in[0], in[1], in[2], in[3], in[4], out[0], out[1], out[2]});
 }
 
-static bool layer_norm(const lz_cpu *cpu, const lz_columns *p, void *const *in, void *const *out) {
-  return lz_rows_normalize(
-      cpu, *p, &(lz_row_norm){in[0], in[1], in[2], *(const float *)in[3], out[0], out[1], out[2]});
-}
-
-static bool layer_norm_gradient(const lz_cpu *cpu, const lz_columns *p, void *const *in, void *const *out) {
-  return lz_rows_normalize_gradient(
-      cpu, *p, &(lz_norm_gradient){in[0], in[1], in[2], in[3], in[4], out[0], out[1], out[2]});
-}
-
 static bool attention(const lz_cpu *cpu, const lz_heads *p, void *const *in, void *const *out) {
   return lz_heads_attend(
       cpu, p, &(lz_head_arrays){in[0], in[1], in[2], in[4], *(const float *)in[3], out[0], out[1]});
@@ -150,9 +138,12 @@ static bool transpose(const lz_cpu *cpu, const lz_matrices *p, void *const *in, 
 bool lz_kernel_call_run(lz_kernel_call call, const lz_cpu *cpu, const void *params,
                         const lz_call_buffers *buffers) {
 #define CASE(NAME, name, ...) \
-  case LZ_CALL_##NAME: return name(cpu, params, buffers->operands, buffers->results);
+  case LZ_CALL_##NAME: \
+    return name(cpu, params, buffers->operands, buffers->results);
+#define LAYER_CASE(NAME, name, ...) CASE(NAME, lz_run_##name##_call, )
   switch (call) {
-    LZ_KERNEL_CALLS(CASE)
+    LZ_CORE_CALLS(CASE)
+    LZ_LAYER_CALLS(LAYER_CASE)
     default: return false;
   }
 }

@@ -9,6 +9,7 @@
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/fusion.h"
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/layer_calls.h"
 #include "backends/cpu/kernels/order.h"
 #include "backends/cpu/kernels/pairs.h"
 #include "backends/cpu/kernels/pool.h"
@@ -44,7 +45,7 @@ typedef struct {
 } lz_normalize_params;
 
 // X(NAME, name, parameters, whether they start with a fusion that the kernel applies)
-#define LZ_KERNEL_CALLS(X) \
+#define LZ_CORE_CALLS(X) \
   X(CONV, conv, lz_conv_params, true)                            /* x, filters -> y */ \
   X(CONV_INPUT, conv_input, lz_conv_params, true)                /* dy, filters -> dx */ \
   X(CONV_FILTERS, conv_filters, lz_conv_params, false)           /* x, dy -> dfilters */ \
@@ -57,8 +58,6 @@ typedef struct {
   X(MOMENTS, moments, lz_columns, false)                         /* x -> mean, variance */ \
   X(NORMALIZE, normalize, lz_normalize_params, true)             /* x, mean -> y */ \
   X(BATCH_NORM_GRADIENT, batch_norm_gradient, lz_columns, false) /* as lz_norm_gradient */ \
-  X(LAYER_NORM, layer_norm, lz_columns, false)                   /* as lz_row_norm */ \
-  X(LAYER_NORM_GRADIENT, layer_norm_gradient, lz_columns, false) /* as lz_norm_gradient */ \
   X(ATTENTION, attention, lz_heads, false)                       /* q, k, v, scale, [bias] -> out, lse */ \
   X(ATTENTION_GRADIENT, attention_gradient, lz_heads, false)     /* dout, out, lse, q... -> dq, dk, dv */ \
   X(FUSION, fusion, lz_fusion, false)                            /* buffers -> outputs */ \
@@ -66,6 +65,7 @@ typedef struct {
   X(RANDOM, random_words, int64_t, false)                        /* state -> so many words */ \
   X(ORDER, order, lz_ordering, false)                            /* x -> positions */ \
   X(TRANSPOSE, transpose, lz_matrices, false)                    /* x -> transposed */
+#define LZ_KERNEL_CALLS(X) LZ_CORE_CALLS(X) LZ_LAYER_CALLS(X)
 
 #define LZ_CALL_ENUMERATOR(NAME, ...) LZ_CALL_##NAME,
 typedef enum { LZ_KERNEL_CALLS(LZ_CALL_ENUMERATOR) LZ_CALL_COUNT } lz_kernel_call;
@@ -83,6 +83,9 @@ extern const lz_kernel_call_info lz_kernel_calls[LZ_CALL_COUNT];
 static inline size_t lz_kernel_call_param_bytes(lz_kernel_call call, const void *params) {
   return call == LZ_CALL_FUSION ? (size_t)lz_fusion_bytes(params) : lz_kernel_calls[call].param_bytes;
 }
+
+// Whether a call that is no fusion may write that result over that operand, if they are of one size.
+bool lz_kernel_call_overwrites(lz_kernel_call call, const void *params, int operand, int result);
 
 enum { LZ_CALL_MAX_OPERANDS = LZ_FUSION_MAX_INPUTS, LZ_CALL_MAX_RESULTS = LZ_FUSION_MAX_OUTPUTS };
 

@@ -113,6 +113,19 @@ bool lz_columns_sum(const lz_cpu *cpu, lz_columns shape, int64_t batch, const fl
   return done;
 }
 
+bool lz_columns_products(const lz_cpu *cpu, lz_columns shape, const float *x, const float *center,
+                         const float *weight, float *out_sums, float *out_products) {
+  summation s = {tile_matrix(cpu, shape), .x = x, .weight = weight, .center = center};
+  const bool done = sum_parts(cpu, &s, 1);
+  const double *totals = done ? add_parts(&s, 0) : NULL;
+  for (int64_t c = 0; done && c < shape.cols; c++) {
+    out_sums[c] = (float)totals[c];
+    out_products[c] = (float)totals[shape.cols + c];
+  }
+  lz_scratch_release((float *)s.parts);
+  return done;
+}
+
 bool lz_columns_moments(const lz_cpu *cpu, lz_columns shape, const float *x, float *out_mean,
                         float *out_variance) {
   summation s = {tile_matrix(cpu, shape), .x = x, .moments = true};
@@ -165,7 +178,7 @@ static void map_task(void *context, int64_t task, float *scratch) {
   t->simd->column_affine(&part);
 }
 
-static bool map_rows(const lz_cpu *cpu, lz_columns shape, lz_column_affine_args whole) {
+bool lz_columns_map(const lz_cpu *cpu, lz_columns shape, lz_column_affine_args whole) {
   mapping m = {tile_matrix(cpu, shape), whole};
   return lz_cpu_run(
       cpu, &(lz_tasks){m.tiling.tasks, 0.6 * (double)m.tiling.count, 4 * m.tiling.width, map_task, &m});
@@ -173,14 +186,14 @@ static bool map_rows(const lz_cpu *cpu, lz_columns shape, lz_column_affine_args 
 
 bool lz_columns_normalize(const lz_cpu *cpu, lz_columns shape, const float *x, const float *mean,
                           const lz_epilogue *epilogue, float *out_y) {
-  return map_rows(cpu, shape,
-                  (lz_column_affine_args){.x = x,
-                                          .center = mean,
-                                          .scale = epilogue->scale,
-                                          .shift = epilogue->shift,
-                                          .other = epilogue->residual,
-                                          .relu = epilogue->relu,
-                                          .out = out_y});
+  return lz_columns_map(cpu, shape,
+                        (lz_column_affine_args){.x = x,
+                                                .center = mean,
+                                                .scale = epilogue->scale,
+                                                .shift = epilogue->shift,
+                                                .other = epilogue->residual,
+                                                .relu = epilogue->relu,
+                                                .out = out_y});
 }
 
 // With d = x - mean: dx = (dy - mean(dy) - d * mean(dy d) * inverse_std²) * inverse_std * scale.
@@ -202,14 +215,14 @@ bool lz_columns_normalize_gradient(const lz_cpu *cpu, lz_columns shape, const lz
       of_one[c] = (float)(-gain * totals[c] / (double)shape.rows);
       of_dy[c] = (float)gain;
     }
-    done = map_rows(cpu, shape,
-                    (lz_column_affine_args){.x = g->x,
-                                            .center = g->mean,
-                                            .scale = of_d,
-                                            .shift = of_one,
-                                            .other = g->dy,
-                                            .other_scale = of_dy,
-                                            .out = g->dx});
+    done = lz_columns_map(cpu, shape,
+                          (lz_column_affine_args){.x = g->x,
+                                                  .center = g->mean,
+                                                  .scale = of_d,
+                                                  .shift = of_one,
+                                                  .other = g->dy,
+                                                  .other_scale = of_dy,
+                                                  .out = g->dx});
   }
   lz_scratch_release((float *)s.parts);
   lz_scratch_release(factors);

@@ -20,6 +20,12 @@ bool lz_columns_moments(const lz_cpu *cpu, lz_columns shape, const float *x, flo
 bool lz_columns_normalize(const lz_cpu *cpu, lz_columns shape, const float *x, const float *mean,
                           const lz_epilogue *epilogue, float *out_y);
 
+// Σ weight and Σ weight * (x - center), with a center for each column.
+bool lz_columns_products(const lz_cpu *cpu, lz_columns shape, const float *x, const float *center,
+                         const float *weight, float *out_sums, float *out_products);
+// Ignores `count` and `width`.
+bool lz_columns_map(const lz_cpu *cpu, lz_columns shape, lz_column_affine_args whole);
+
 // The gradients of y = (x - mean) * inverse_std * scale + bias, where the statistics are those of x.
 typedef struct {
   const float *dy, *x, *scale, *mean, *inverse_std;

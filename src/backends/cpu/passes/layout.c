@@ -57,7 +57,7 @@ lz_value lz_channels_first(lz_rewriter *rewriter, lz_value x) {
   return lz_transpose(x, lz_permutation_inverse(last_order(lz_rank(x))));
 }
 
-static bool is_sinking(const lz_rewriter *rewriter, lz_value x) {
+bool lz_is_sinking(const lz_rewriter *rewriter, lz_value x) {
   if (x->node->prim != LZ_TRANSPOSE) return false;
   const lz_image_marks *marks = rewriter->context;
   const int id = x->node->operands[0]->id;
@@ -132,7 +132,7 @@ static lz_value sink_broadcast(lz_rewriter *rewriter, const lz_node *node, const
 bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                     lz_value *out_results) {
   bool sinking = false;
-  for (int i = 0; i < node->operand_count; i++) sinking = sinking || is_sinking(rewriter, operands[i]);
+  for (int i = 0; i < node->operand_count; i++) sinking = sinking || lz_is_sinking(rewriter, operands[i]);
   lz_value result = NULL;
   if (node->prim == LZ_TRANSPOSE) {
     result = lz_transpose(operands[0], lz_shape_from(node->attrs, node->attr_count));

@@ -48,7 +48,8 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
                              lz_place_matrix_kernel(rewriter, node, operands, out_results))) {
     return true;
   }
-  return lz_expand(rewriter, node, operands, out_results) ||
+  return lz_place_indexing_kernel(rewriter, node, operands, out_results) ||
+         lz_expand(rewriter, node, operands, out_results) ||
          lz_sink_layout(rewriter, node, operands, out_results);
 }
 

@@ -23,6 +23,11 @@ static inline lz_kernel_call lz_placed_call(const lz_node *node) {
 }
 static inline const void *lz_placed_params(const lz_node *node) { return node->attrs + 1; }
 
+// Whether its result is its first operand with some elements changed, which is best done in place.
+static inline bool lz_updates_part(const lz_node *node) {
+  return node->prim == LZ_SLICE_UPDATE || node->prim == LZ_SCATTER || lz_placed_call(node) == LZ_CALL_SCATTER;
+}
+
 // Whether the node is a reduction that alone reads a cast to a wider type, which then is never stored.
 static inline bool lz_reduces_a_cast(const lz_node *node, const int *uses) {
   if (node->prim != LZ_REDUCE || !uses[node->results->id]) return false;
@@ -51,6 +56,8 @@ typedef LZ_LIST(bool) lz_image_marks;
 lz_value lz_channels_last(lz_value x);
 // The reverse, as a transpose that lz_sink_layout moves past whatever it can.
 lz_value lz_channels_first(lz_rewriter *rewriter, lz_value x);
+// Whether `x` is such a transpose.
+bool lz_is_sinking(const lz_rewriter *rewriter, lz_value x);
 lz_shape lz_channels_last_shape(lz_shape shape);
 
 LZ_MUST_USE lz_status lz_simplify_for_kernels(const lz_program *source, lz_program **out_program);
@@ -68,6 +75,8 @@ bool lz_place_matrix_kernel(lz_rewriter *rewriter, const lz_node *node, const lz
                             lz_value *out_results);
 bool lz_place_row_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                          lz_value *out_results);
+bool lz_place_indexing_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                              lz_value *out_results);
 bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                     lz_value *out_results);
 

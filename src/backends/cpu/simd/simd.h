@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "backends/cpu/simd/fusion.h"
+#include "backends/cpu/simd/layers.h"
 
 enum {
   LZ_TILE_ROWS = 6,  // Rows of a product that are held in registers at once, at every width.
@@ -240,19 +241,6 @@ typedef struct {
   float log_sum_exp, output_dot_gradient;
 } lz_softmax_row_args;
 
-// One row of layer normalization.
-typedef struct {
-  int64_t width;
-  const float *x, *scale;
-  float *out;  // y, or dx.
-  // Forward only.
-  const float *bias;
-  float epsilon, *out_mean, *out_inverse_std;
-  // Backward only. The row's shares are added to `dscale` and `dbias`.
-  const float *dy;
-  float mean, inverse_std, *dscale, *dbias;
-} lz_norm_row_args;
-
 // X(result, name, argument type)
 #define LZ_SIMD_ROUTINES(X) \
   X(void, multiply, lz_multiply_args) \
@@ -270,6 +258,7 @@ typedef struct {
   X(int64_t, winograd_filter, lz_winograd_filter_args)       /* taps to planes; counts zeros */ \
   X(bool, winograd_filter_gradient, lz_winograd_filter_args) /* planes to taps; all finite? */ \
   X(void, patch_taps, lz_patch_taps_args) \
+  LZ_LAYER_ROUTINES(X) \
   X(void, column_sums, lz_column_sums_args) \
   X(void, column_affine, lz_column_affine_args) \
   X(void, reduce_rows, lz_reduce_args) \
@@ -280,9 +269,7 @@ typedef struct {
   X(void, overlap_row, lz_window_row_args) /* each source pixel is [taps, channels] */ \
   X(void, channel_dot, lz_channel_dot_args) \
   X(float, softmax_row, lz_softmax_row_args) /* the log-sum-exp; 0 if every score is -inf */ \
-  X(void, softmax_row_gradient, lz_softmax_row_args) \
-  X(void, norm_row, lz_norm_row_args) \
-  X(void, norm_row_gradient, lz_norm_row_args)
+  X(void, softmax_row_gradient, lz_softmax_row_args)
 
 typedef struct {
   const char *name;

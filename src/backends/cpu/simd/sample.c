@@ -1,0 +1,220 @@
+// Reading an image at the points of a grid, and both gradients; ir/expand_grid_sample.c has the formulas. The
+// taps are found for a vector of points at once, and then each point goes through its channels.
+#include "backends/cpu/simd/row_sums.h"
+
+enum { MOST_ALONG = 4, MOST_TAPS = 16, FEW = 4 };
+
+// ---- Finding the taps ----
+
+// A value and its derivative by the grid's number.
+typedef struct {
+  lz_vec value, slope;
+} dual;
+
+LZ_INLINE dual padded(dual x, const lz_sampling *s, float length) {
+  const float low = s->aligns_corners ? 0 : -0.5F, span = length - (float)s->aligns_corners;
+  if (s->reflects && span != 0) {
+    const lz_vec shifted = x.value - low, size = lz_vec_abs(shifted);
+    const lz_vec phase = size - lz_vec_floor(size / (2 * span)) * (2 * span);
+    const lz_ivec is_outbound = phase < span;
+    x = (dual){lz_vec_select(is_outbound, phase, 2 * span - phase) + low,
+               lz_vec_select(is_outbound ^ (shifted < 0.0F), x.slope, -x.slope)};
+  }
+  if (!s->clips) return x;
+  const lz_ivec is_past_start = x.value > 0.0F, is_before_end = x.value < length - 1;
+  const lz_vec zero = {0}, at_most = lz_vec_select(is_before_end, x.value, lz_vec_splat(length - 1));
+  return (dual){lz_vec_select(is_past_start, at_most, zero),
+                lz_vec_select(is_past_start & is_before_end, x.slope, zero)};
+}
+
+LZ_INLINE dual cubic(lz_vec d, lz_vec approach) {
+  const float a = -0.75F;
+  const lz_ivec is_near = d < 1.0F;
+  const lz_vec weight =
+      lz_vec_select(is_near, ((a + 2) * d - (a + 3)) * (d * d) + 1, (((d - 5) * d + 8) * d - 4) * a);
+  const lz_vec slope =
+      lz_vec_select(is_near, (3 * (a + 2) * d - 2 * (a + 3)) * d, ((3 * d - 10) * d + 8) * a);
+  return (dual){weight, -slope * approach};
+}
+
+// Along one dimension.
+typedef struct {
+  lz_ivec places[MOST_ALONG];  // -1 outside.
+  dual weights[MOST_ALONG];
+} factor;
+
+static void find_factor(const lz_sampling *s, const float *numbers, float length, factor *out) {
+  const float half = (length - (float)s->aligns_corners) / 2;
+  dual x = {lz_vec_rounded((lz_vec_load(numbers) + 1) * half) - (s->aligns_corners ? 0 : 0.5F),
+            lz_vec_splat(half)};
+  if (s->taps < 4) x = padded(x, s, length);
+  const lz_vec base = s->taps == 1 ? lz_vec_round(x.value) : lz_vec_floor(x.value), zero = {0};
+  for (int i = 0; i < s->taps; i++) {
+    const float offset = (float)(i - (s->taps == 4));
+    const lz_vec distance = lz_vec_abs(x.value - base - offset), approach = offset > 0 ? x.slope : -x.slope;
+    lz_vec place = base + offset;
+    dual weight = s->taps == 1 ? (dual){zero + 1, zero} : (dual){1 - distance, approach};
+    if (s->taps == 4) {
+      place = padded((dual){place, x.slope}, s, length).value;
+      weight = cubic(distance, approach);
+    }
+    const lz_ivec is_inside = (place > -1.0F) & (place < length);
+    if (s->rank == 3) weight.value = lz_vec_select(is_inside, weight.value, zero);
+    out->places[i] = __builtin_convertvector(lz_vec_select(is_inside, place, zero - 1), lz_ivec);
+    out->weights[i] = weight;
+  }
+}
+
+// Of a vector of points, with a row for each tap.
+typedef struct {
+  int count;
+  factor factors[3];
+  _Alignas(lz_vec) int32_t pixels[MOST_TAPS][LZ_LANES];  // Negative outside.
+  _Alignas(lz_vec) float weights[MOST_TAPS][LZ_LANES];
+  _Alignas(lz_vec) float blanks[LZ_LANES];  // What the zeros outside add: NaN for a point that is not finite.
+} taps;
+
+// Which of dimension `dim`'s taps a tap takes.
+LZ_INLINE int along(const lz_sampling *s, int tap, int dim) {
+  return tap >> (s->taps / 2 * (s->rank - 1 - dim)) & (int)(s->taps - 1);
+}
+
+static void find_taps(const lz_sampling *s, const float *grid, int64_t points, taps *t) {
+  for (int dim = 0; dim < s->rank; dim++) {
+    float numbers[LZ_LANES] = {0};
+    for (int64_t i = 0; i < points; i++) numbers[i] = grid[(i + 1) * s->rank - 1 - dim];
+    find_factor(s, numbers, (float)s->sizes[dim], &t->factors[dim]);
+  }
+  t->count = 1 << (s->taps / 2 * s->rank);
+  lz_vec blank = {0};
+  for (int tap = 0; tap < t->count; tap++) {
+    lz_ivec pixel = t->factors[0].places[along(s, tap, 0)];
+    lz_vec weight = t->factors[0].weights[along(s, tap, 0)].value;
+    for (int dim = 1; dim < s->rank; dim++) {
+      const lz_ivec place = t->factors[dim].places[along(s, tap, dim)];
+      pixel = (pixel * (int32_t)s->sizes[dim] + place) | (pixel | place) >> 31;
+      weight *= t->factors[dim].weights[along(s, tap, dim)].value;
+    }
+    blank += weight * 0.0F;
+    memcpy(t->pixels[tap], &pixel, sizeof pixel);
+    lz_vec_store(t->weights[tap], weight);
+  }
+  lz_vec_store(t->blanks, blank);
+}
+
+// From the gradient of each tap's weight.
+static void store_grid_gradient(const lz_sampling *s, const taps *t, int64_t points, float *out) {
+  for (int differentiated = 0; differentiated < s->rank; differentiated++) {
+    lz_vec sum = {0};
+    for (int tap = 0; tap < t->count; tap++) {
+      lz_vec product = lz_vec_splat(1);
+      for (int dim = 0; dim < s->rank; dim++) {
+        const dual *weight = &t->factors[dim].weights[along(s, tap, dim)];
+        product *= dim == differentiated ? weight->slope : weight->value;
+      }
+      sum += lz_vec_load(t->weights[tap]) * product;
+    }
+    for (int64_t i = 0; i < points; i++) out[(i + 1) * s->rank - 1 - differentiated] = sum[i];
+  }
+}
+
+// ---- Going through the channels. For the grid's gradient, those of the weights add up in their place. ----
+
+typedef struct {
+  lz_sample_task task;
+  int64_t points;
+  int64_t pixel_stride, image_channel_stride, sample_channel_stride;
+  float *image, *samples;  // Or their gradients; at the first point and channel.
+} cursor;
+
+// In any layout, `channels` scalars at a time.
+LZ_INLINE void visit_few(cursor c, taps *t, int channels) {
+  const int64_t apart = c.image_channel_stride;
+  for (int64_t i = 0; i < c.points; i++, c.samples += c.pixel_stride) {
+    float held[FEW];
+    if (c.task == LZ_SAMPLE_VALUES) {
+      LZ_UNROLL for (int k = 0; k < channels; k++) held[k] = t->blanks[i];
+      for (int tap = 0; tap < t->count; tap++) {
+        if (t->pixels[tap][i] < 0) continue;
+        const float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride;
+        LZ_UNROLL for (int k = 0; k < channels; k++) held[k] += t->weights[tap][i] * pixel[k * apart];
+      }
+      LZ_UNROLL for (int k = 0; k < channels; k++) c.samples[k * c.sample_channel_stride] = held[k];
+      continue;
+    }
+    LZ_UNROLL for (int k = 0; k < channels; k++) held[k] = c.samples[k * c.sample_channel_stride];
+    for (int tap = 0; tap < t->count; tap++) {
+      if (t->pixels[tap][i] < 0) continue;
+      float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride, weight = t->weights[tap][i];
+      if (c.task == LZ_SAMPLE_IMAGE_GRADIENT) {
+        LZ_UNROLL for (int k = 0; k < channels; k++) pixel[k * apart] += weight * held[k];
+      } else {
+        LZ_UNROLL for (int k = 0; k < channels; k++) weight += pixel[k * apart] * held[k];
+        t->weights[tap][i] = weight;
+      }
+    }
+  }
+}
+
+// Channels-last, `vectors` at a time. Only `last` lanes of each are real.
+LZ_INLINE void visit_vectors(cursor c, taps *t, int vectors, int64_t last) {
+#define EACH LZ_UNROLL for (int v = 0; v < vectors; v++)
+#define LOAD(array) lz_vec_load_first((array) + v * LZ_LANES, last)
+  for (int64_t i = 0; i < c.points; i++, c.samples += c.pixel_stride) {
+    lz_vec held[FEW];
+    EACH held[v] = c.task == LZ_SAMPLE_VALUES ? lz_vec_splat(t->blanks[i]) : LOAD(c.samples);
+    for (int tap = 0; tap < t->count; tap++) {
+      if (t->pixels[tap][i] < 0) continue;
+      float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride, weight = t->weights[tap][i];
+      if (c.task == LZ_SAMPLE_VALUES) {
+        EACH held[v] += weight * LOAD(pixel);
+      } else if (c.task == LZ_SAMPLE_IMAGE_GRADIENT) {
+        EACH lz_vec_store_first(pixel + v * LZ_LANES, LOAD(pixel) + weight * held[v], last);
+      } else {
+        lz_vec products = {0};
+        EACH products += LOAD(pixel) * held[v];
+        t->weights[tap][i] = weight + lz_vec_sum(products);
+      }
+    }
+    if (c.task != LZ_SAMPLE_VALUES) continue;
+    EACH lz_vec_store_first(c.samples + v * LZ_LANES, held[v], last);
+  }
+#undef LOAD
+#undef EACH
+}
+
+// Returns how many of the `left` channels it took.
+static int64_t visit(const cursor *c, taps *t, int64_t left) {
+  if (c->pixel_stride > 1 && left > FEW) {
+    if (left >= FEW * LZ_LANES) return visit_vectors(*c, t, FEW, LZ_LANES), FEW * LZ_LANES;
+    return visit_vectors(*c, t, 1, left), LZ_LANES;
+  }
+  switch (left) {
+    case 1: visit_few(*c, t, 1); break;
+    case 2: visit_few(*c, t, 2); break;
+    case 3: visit_few(*c, t, 3); break;
+    default: visit_few(*c, t, FEW);
+  }
+  return FEW;
+}
+
+void LZ_SIMD(sample)(const lz_sample_args *args) {
+  const lz_sampling s = *args->sampling;
+  const int64_t pixels = s.sizes[0] * s.sizes[1] * (s.rank == 3 ? s.sizes[2] : 1);
+  cursor c = s.is_channels_last ? (cursor){args->task, 0, s.channels, 1, 1}
+                                : (cursor){args->task, 0, 1, pixels, s.points};
+  float *image = c.task == LZ_SAMPLE_IMAGE_GRADIENT ? args->out : (float *)args->image;
+  float *samples = c.task == LZ_SAMPLE_VALUES ? args->out : (float *)args->dy;
+  taps t;
+  for (int64_t first = args->first_point; first < args->end_point; first += LZ_LANES) {
+    c.points = args->end_point - first < LZ_LANES ? args->end_point - first : LZ_LANES;
+    find_taps(&s, args->grid + first * s.rank, c.points, &t);
+    if (c.task == LZ_SAMPLE_GRID_GRADIENT) memset(t.weights, 0, (size_t)t.count * sizeof *t.weights);
+    for (int64_t channel = args->first_channel; channel < args->end_channel;) {
+      c.image = image + channel * c.image_channel_stride;
+      c.samples = samples + channel * c.sample_channel_stride + first * c.pixel_stride;
+      channel += visit(&c, &t, args->end_channel - channel);
+    }
+    if (c.task == LZ_SAMPLE_GRID_GRADIENT) store_grid_gradient(&s, &t, c.points, args->out + first * s.rank);
+  }
+}
