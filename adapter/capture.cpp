@@ -2,6 +2,7 @@
 // address.
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "adapter.h"
@@ -9,9 +10,18 @@
 namespace lazuli {
 namespace {
 
-std::vector<at::Tensor> replay(int64_t captured, int64_t index, at::TensorList tensors) {
+int64_t signature_of(const std::vector<lz_tensor> &tensors) {
+  return static_cast<int64_t>(lz_tensors_signature(tensors.data(), static_cast<int>(tensors.size())));
+}
+
+// Gives nothing unless the tensors have that signature. Passing a model's tensors from Python takes long
+// enough to do it only once.
+std::optional<std::vector<at::Tensor>> replay(int64_t captured, int64_t index, int64_t signature,
+                                              at::TensorList tensors) {
   const c10::Device device(kDeviceType, checked_index(index));
+  if (!std::ranges::all_of(tensors, &at::Tensor::is_xla)) return std::nullopt;
   const std::vector<lz_tensor> inputs = core_tensors(tensors);
+  if (signature_of(inputs) != signature) return std::nullopt;
   lz_outputs outputs = {};
   const auto release = c10::make_scope_exit([&] { lz_outputs_release(&outputs); });
   follow_cuda_settings();
@@ -20,7 +30,9 @@ std::vector<at::Tensor> replay(int64_t captured, int64_t index, at::TensorList t
                                static_cast<int>(inputs.size()), random_stream({}, device), &outputs);
   std::vector<at::Tensor> results;
   results.reserve(outputs.count);
-  for (int i = 0; i < outputs.count; i++) results.push_back(adopt_output(outputs.items[i], device));
+  for (int i = 0; i < outputs.count; i++) {
+    if (outputs.items[i].storage != nullptr) results.push_back(adopt_output(outputs.items[i], device));
+  }
   check(status);
   return results;
 }
@@ -39,10 +51,11 @@ void register_capture(torch::Library &ops) {
     return std::bit_cast<int64_t>(captured);
   });
   ops.def("replay", &replay);
-  ops.def("signature", [](at::TensorList tensors) {
-    return static_cast<int64_t>(
-        lz_tensors_signature(core_tensors(tensors).data(), static_cast<int>(tensors.size())));
+  ops.def("update_input", [](int64_t captured, int64_t output, int64_t input) {
+    check(lz_captured_graph_update_input(std::bit_cast<lz_captured_graph *>(captured),
+                                         static_cast<int>(output), static_cast<int>(input)));
   });
+  ops.def("signature", [](at::TensorList tensors) { return signature_of(core_tensors(tensors)); });
 }
 
 }  // namespace lazuli

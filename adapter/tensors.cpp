@@ -201,6 +201,7 @@ lz_tensor core_tensor(const at::Tensor &tensor) {
 
 std::vector<lz_tensor> core_tensors(at::TensorList tensors) {
   std::vector<lz_tensor> described;
+  described.reserve(tensors.size());
   for (const at::Tensor &tensor : tensors) {
     TORCH_CHECK(tensor.is_xla(), "expected xla tensors, but got one on ", tensor.device());
     described.push_back(core_tensor(tensor));

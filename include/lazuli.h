@@ -452,8 +452,14 @@ LZ_API lz_generator *lz_capture_generator(void);
 LZ_API LZ_MUST_USE lz_status lz_capture_declare_inputs(const lz_tensor *inputs, int count);
 LZ_API LZ_MUST_USE lz_status lz_captured_graph_create(const lz_tensor *outputs, int count,
                                                       lz_captured_graph **out_captured);
+// From now on a replay writes this output into that input, and gives no storage for it.
+LZ_API LZ_MUST_USE lz_status lz_captured_graph_update_input(lz_captured_graph *captured, int output,
+                                                            int input);
+// Says that no backward pass builds on it. Then the executor may run a large one as a program of its own,
+// which is prepared once whatever surrounds it, and starts at once.
+LZ_API void lz_captured_graph_allow_apart(lz_captured_graph *captured);
 // Records, as one operator, the capture's work on tensors with its inputs' shapes and dtypes, and any
-// strides. It writes none of them, and each output has a new storage.
+// strides. It writes only those that it was told to update, and each other output has a new storage.
 LZ_API LZ_MUST_USE lz_status lz_captured_graph_replay(const lz_captured_graph *captured,
                                                       const lz_tensor *inputs, int count,
                                                       lz_generator *generator, lz_outputs *out_outputs);

@@ -112,6 +112,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_thread_is_eager": (ctypes.c_bool,),
     "lz_thread_swap_digest": (ctypes.c_uint64, ctypes.c_uint64),
     "lz_capture_end": (None,),
+    "lz_captured_graph_allow_apart": (None, ctypes.c_void_p),
     "lz_captured_graph_release": (None, ctypes.c_void_p),
     "lz_op_at": (ctypes.c_void_p, ctypes.c_int),
     "lz_op_name": (ctypes.c_char_p, ctypes.c_void_p),

@@ -1,6 +1,7 @@
 """Runs an FX graph by replaying the nodes that its operators recorded once."""
 
 import contextlib
+import itertools
 import operator
 import threading
 import weakref
@@ -14,7 +15,7 @@ from lazuli import _native, runtime
 
 # Each new shape or integer argument needs a capture. Past this many, a graph seldom sees one twice.
 _MOST_CAPTURES = 64
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_REPLAYED_TYPES = {Tensor, torch.nn.Parameter, int}
 
 _capture_lock = threading.Lock()
 
@@ -116,8 +117,11 @@ def capture(index: int, for_export: bool = False) -> Iterator[None]:
 class _CapturedGraph:
     def __init__(self, graph: "ReplayedGraph", arguments: Sequence[Any], tensors: list[Tensor]) -> None:
         self._device = tensors[0].get_device() if tensors else runtime.current_device()
+        self._signature = _native.call("signature", tensors)
         if any(t.get_device() != self._device or t.is_conj() or t.is_neg() for t in tensors):
             raise _NotReplayable
+        places = list(itertools.accumulate(isinstance(argument, Tensor) for argument in arguments))
+        updated = [places[position] - 1 for position in graph.updated_arguments]
         with capture(self._device):
             stand_ins = [torch.empty_like(tensor) for tensor in tensors]
             layouts = [[(t.stride(), t.storage_offset()) for t in group] for group in (tensors, stand_ins)]
@@ -125,18 +129,35 @@ class _CapturedGraph:
                 raise _NotReplayable
             _native.call("declare_inputs", stand_ins)
             self._results, outputs = _describe(graph.interpret(arguments, stand_ins), tensors, stand_ins)
-            self._address = _native.call("create_captured_graph", outputs)
+            self._address = _native.call("create_captured_graph", outputs + [stand_ins[i] for i in updated])
         weakref.finalize(self, _native.core().lz_captured_graph_release, self._address).atexit = False
+        for output, place in enumerate(updated, len(outputs)):
+            _native.call("update_input", self._address, output, place)
+        if graph.is_inference:
+            _native.core().lz_captured_graph_allow_apart(self._address)
 
-    def replay(self, tensors: list[Tensor]) -> tuple[Any, ...]:
-        sources = tensors + _native.call("replay", self._address, self._device, tensors)
+    def replay(self, tensors: list[Tensor]) -> tuple[Any, ...] | None:
+        """None if the tensors are unlike those that it was captured for."""
+        outputs = _native.call("replay", self._address, self._device, self._signature, tensors)
+        if outputs is None:
+            return None
+        sources = tensors + outputs
         return tuple([result.take(sources) for result in self._results])
 
 
-class ReplayedGraph:
-    """Called like its module. What cannot be replayed runs operator by operator."""
+def _is_update(node: fx.Node) -> bool:
+    target = node.args[0] if node.target is torch.ops.aten.copy_.default else None
+    return isinstance(target, fx.Node) and target.op == "placeholder"
 
-    def __init__(self, module: fx.GraphModule) -> None:
+
+class ReplayedGraph:
+    """Called like its module. What cannot be replayed runs operator by operator.
+
+    A graph `from_aot` may end by copying into its arguments. AOTAutograd has then seen to it that those share
+    no memory with others, and counts the writes for autograd.
+    """
+
+    def __init__(self, module: fx.GraphModule, from_aot: bool = False, is_inference: bool = False) -> None:
         nodes = module.graph.nodes
         attributes = {
             node: operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"
@@ -146,30 +167,44 @@ class ReplayedGraph:
         self._constants = {
             node: value for node, value in attributes.items() if getattr(value, "is_xla", False)
         }
-        self._is_pure = all(map(_is_pure, nodes)) and isinstance(
+        updates = {node for node in nodes if from_aot and _is_update(node)}
+        updated = {node.args[0] for node in updates}
+        placeholders = (node for node in nodes if node.op == "placeholder")
+        self.updated_arguments = [position for position, node in enumerate(placeholders) if node in updated]
+        self._is_pure = all(node in updates or _is_pure(node) for node in nodes) and isinstance(
             module.graph.output_node().args[0], (tuple, list)
         )
         self._captures: dict[tuple[Any, ...], _CapturedGraph | None] = {}
+        self._latest: dict[tuple[int, ...], _CapturedGraph] = {}  # By the integer arguments.
         self.sees_layout = any(map(sees_layout, nodes))
+        self.is_inference = is_inference
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = [argument for argument in arguments if type(argument) in _PLAIN_TYPES and argument.is_xla]
-        others = (
-            [a for a in arguments if not (type(a) in _PLAIN_TYPES and a.is_xla)]
-            if len(tensors) < len(arguments)
-            else []
-        )
+        results = self._replay(arguments) if self._is_pure else None
+        _native.core().lz_counter_add(b"DynamoRetrace" if results is None else b"DynamoReplay", 1)
+        return self._module(*arguments) if results is None else results
+
+    def _replay(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        kinds = set(map(type, arguments))
+        if not kinds <= _REPLAYED_TYPES:
+            return None
+        integers = tuple([a for a in arguments if type(a) is int]) if int in kinds else ()
+        tensors = [a for a in arguments if type(a) is not int] if integers else list(arguments)
         tensors += self._constants.values()
-        can_replay = self._is_pure and all(type(other) is int for other in others)
-        if can_replay and torch.is_grad_enabled():
-            can_replay = not any(tensor.requires_grad for tensor in tensors)
-        captured = self._captured(arguments, tensors, others) if can_replay else None
-        _native.core().lz_counter_add(b"DynamoReplay" if captured else b"DynamoRetrace", 1)
-        return captured.replay(tensors) if captured else self._module(*arguments)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return None
+        if (captured := self._latest.get(integers)) and (results := captured.replay(tensors)) is not None:
+            return results
+        if not (captured := self._captured(arguments, tensors, integers)):
+            return None
+        self._latest[integers] = captured
+        return captured.replay(tensors)
 
     def _captured(
-        self, arguments: Sequence[Any], tensors: list[Tensor], integers: list[int]
+        self, arguments: Sequence[Any], tensors: list[Tensor], integers: tuple[int, ...]
     ) -> _CapturedGraph | None:
+        if not all(tensor.is_xla for tensor in tensors):
+            return None
         key = (_native.call("signature", tensors), *integers)
         if key not in self._captures and len(self._captures) < _MOST_CAPTURES:
             try:

@@ -77,6 +77,12 @@ lz_status lz_captured_graph_create(const lz_tensor *outputs, int count, lz_captu
   return status;
 }
 
+lz_status lz_captured_graph_update_input(lz_captured_graph *captured, int output, int input) {
+  return lz_captured_graph_set_update(captured, output, input);
+}
+
+void lz_captured_graph_allow_apart(lz_captured_graph *captured) { lz_captured_graph_set_apart(captured); }
+
 static lz_status check_declared(const lz_tensor *inputs, int count) {
   bool are_declared = count == capture.inputs.count;
   for (int i = 0; i < count && are_declared; i++) {
@@ -113,12 +119,20 @@ lz_status lz_captured_graph_replay(const lz_captured_graph *captured, const lz_t
   out_outputs->count = 0;
   lz_device *device = NULL;
   LZ_TRY(lz_runtime_device(lz_captured_graph_device(captured), &device));
+  lz_device_lock(device);
+  bool runs_apart =
+      lz_device_may_launch_early(device) && lz_captured_graph_runs_apart(captured, &device->recording);
+  lz_device_unlock(device);
+  if (runs_apart) LZ_TRY(lz_device_launch_early(device));
   LZ_TRY(lz_device_begin_op(device, (uintptr_t)captured));
   lz_status status = lz_check_tensors(device, inputs, count);
   if (!status)
     status = lz_captured_graph_record(captured, inputs, count, generator, &device->recording, out_outputs);
   lz_device_end_op(device, "a compiled graph", LZ_FORM_FUNCTIONAL);
-  return status ? status : lz_run_if_eager(device, out_outputs);
+  if (!status) status = lz_run_if_eager(device, out_outputs);
+  if (!status && runs_apart) status = lz_device_launch_early(device);
+  while (status && out_outputs->count) lz_storage_release(out_outputs->items[--out_outputs->count].storage);
+  return status;
 }
 
 void lz_captured_graph_release(lz_captured_graph *captured) {

@@ -11,11 +11,12 @@
 #include "base/names.h"
 #include "base/settings.h"
 
-enum { kPollNs = 50000000, kSecondNs = 1000000000 };
+enum { kPollNs = 50000000, kClaimNs = 20000000, kSecondNs = 1000000000 };
 
 static void (*_Atomic user_line)(char *, size_t);
 static bool (*_Atomic interrupted)(void);
 static void (*_Atomic warn)(const char *);
+static _Atomic int64_t claim_end_ns;
 
 void lz_runtime_set_host(const lz_host *host) {
   user_line = host ? host->user_line : NULL;
@@ -64,6 +65,17 @@ lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), cons
     bool (*ask)(void) = interrupted;
     if (ask && ask()) return lz_status_create(LZ_INTERRUPTED, "interrupted while waiting for the device");
   }
+}
+
+void lz_host_claim_core(void) { claim_end_ns = lz_now_ns() + kClaimNs; }
+
+void lz_host_release_core(void) {
+  if (claim_end_ns) claim_end_ns = 0;
+}
+
+bool lz_host_has_core(void) {
+  int64_t end_ns = claim_end_ns;
+  return end_ns && lz_now_ns() < end_ns;
 }
 
 int lz_thread_id(void) {

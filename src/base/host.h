@@ -32,6 +32,12 @@ static inline void lz_monitor_wait(lz_monitor *monitor) {
 // Waits until `done`, which is called under the monitor, or until the host interrupts. Hold no lock.
 LZ_MUST_USE lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), const void *context);
 
+// While the user's thread records beside a run, the run leaves it a core: a worker that lost its own in the
+// middle of a task would hold up the others. A claim lapses soon, since that thread may turn to other things.
+void lz_host_claim_core(void);
+void lz_host_release_core(void);
+bool lz_host_has_core(void);
+
 // The operating system's number for the calling thread.
 int lz_thread_id(void);
 bool lz_thread_is_alive(int id);

@@ -2,8 +2,12 @@
 
 #include <stdlib.h>
 
+#include "runtime/cache.h"
 #include "runtime/caps.h"
-#include "runtime/plan.h"
+#include "tensor/preferred_sharding.h"
+
+// Preparing fewer nodes again for each new shape around them costs no more than two launches do.
+enum { kLeastNodesApart = 256 };
 
 // Where a parameter of the captured graph's program gets its value.
 typedef struct source {
@@ -16,16 +20,20 @@ typedef struct source {
 typedef struct output {
   lz_value value;
   lz_output layout;
+  int input;  // The one that it updates, or -1.
 } output;
 
 struct lz_captured_graph {
   int device, input_count;
+  bool may_run_apart;
   uint64_t draw_count;
   lz_program *program;
   LZ_LIST(source) sources;  // By parameter.
   LZ_LIST(output) outputs;
   LZ_LIST(lz_check) checks;
-  lz_value *mapped;  // Scratch: by the id of a value of the program, its copy in the step.
+  // Both by the id of a value of the program:
+  lz_value *mapped;  // Scratch: its copy in the step.
+  int *scattered;    // 1 + the input that it is an update of, if it is a scatter.
 };
 
 // ---- From a capture ----
@@ -96,6 +104,7 @@ static lz_status extract_program(const lz_capture *capture, lz_captured_graph *c
     LZ_PUSH(captured->sources, found);
   }
   captured->mapped = lz_alloc((size_t)captured->program->graph.value_count * sizeof(lz_value));
+  captured->scattered = lz_alloc((size_t)captured->program->graph.value_count * sizeof(int));
   return NULL;
 }
 
@@ -114,9 +123,10 @@ lz_status lz_capture_to_graph(const lz_capture *capture, const lz_tensor *output
   for (int i = 0; i < count; i++) LZ_TRY(check_whole(&outputs[i]));
 
   lz_captured_graph *captured = lz_alloc(sizeof(lz_captured_graph));
-  *captured = (lz_captured_graph){capture->recording->device, capture->inputs.count, graph->draws.count};
+  *captured = (lz_captured_graph){capture->recording->device, capture->inputs.count,
+                                  .draw_count = graph->draws.count};
   for (int i = 0; i < count; i++)
-    LZ_PUSH(captured->outputs, (output){lz_tensor_read(&outputs[i]), layout_of(&outputs[i])});
+    LZ_PUSH(captured->outputs, (output){lz_tensor_read(&outputs[i]), layout_of(&outputs[i]), -1});
   for (int i = 0; i < graph->checks.count; i++) LZ_PUSH(captured->checks, graph->checks.items[i]);
   lz_plan plan = {0};
   lz_status status = lz_graph_take_error(graph);
@@ -138,7 +148,27 @@ void lz_capture_clear(lz_capture *capture) {
   capture->generator = (lz_generator){0};
 }
 
+lz_status lz_captured_graph_set_update(lz_captured_graph *captured, int index, int input) {
+  if (index < 0 || index >= captured->outputs.count || input < 0 || input >= captured->input_count)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "a captured graph has no output %d or no input %d", index,
+                            input);
+  output *update = &captured->outputs.items[index];
+  update->input = input;
+  int *scattered = &captured->scattered[update->value->id];
+  if (update->value->node->prim == LZ_SCATTER && !*scattered) *scattered = input + 1;
+  return NULL;
+}
+
+void lz_captured_graph_set_apart(lz_captured_graph *captured) {
+  captured->may_run_apart = captured->program->graph.nodes.count >= kLeastNodesApart;
+}
+
 // ---- Into a step ----
+
+// After much other work it is a part of something larger, such as an optimizer's update.
+bool lz_captured_graph_runs_apart(const lz_captured_graph *captured, const lz_recording *recording) {
+  return captured->may_run_apart && 2 * recording->graph.nodes.count <= captured->program->graph.nodes.count;
+}
 
 static lz_value bind(const source *from, const lz_type *type, const lz_tensor *inputs,
                      const lz_generator *generator, lz_graph *graph) {
@@ -156,20 +186,62 @@ static lz_value bind(const source *from, const lz_type *type, const lz_tensor *i
                        lz_dtype_name(lz_dtype_of(value)), LZ_SHOW(lz_shape_of(value)));
 }
 
-static void copy_nodes(const lz_captured_graph *captured, const lz_tensor *inputs,
-                       const lz_generator *generator, lz_graph *graph) {
-  const lz_graph *from = &captured->program->graph;
-  LZ_LIST(lz_value) operands = {0};
-  for (int i = 0, parameter = 0; i < from->nodes.count && !graph->error; i++) {
-    const lz_node *node = from->nodes.items[i];
-    operands.count = 0;
-    for (int j = 0; j < node->operand_count; j++) LZ_PUSH(operands, captured->mapped[node->operands[j]->id]);
-    lz_value copy = lz_node_has(node, LZ_PRIM_PARAMETER) ? bind(&captured->sources.items[parameter++],
-                                                                node->results->type, inputs, generator, graph)
-                                                         : lz_graph_add_like(graph, node, operands.items);
-    for (int j = 0; j < node->result_count && !graph->error; j++)
-      captured->mapped[node->results[j].id] = copy + j;
+// All before any input is written.
+static void bind_parameters(const lz_captured_graph *captured, const lz_tensor *inputs,
+                            const lz_generator *generator, lz_graph *graph) {
+  for (int i = 0; i < captured->sources.count && !graph->error; i++) {
+    lz_value parameter = captured->program->parameters.items[i];
+    captured->mapped[parameter->id] =
+        bind(&captured->sources.items[i], parameter->type, inputs, generator, graph);
   }
+  for (int i = 0; i < captured->outputs.count; i++) {
+    const output *update = &captured->outputs.items[i];
+    if (update->input < 0) continue;
+    const lz_tensor *target = &inputs[update->input];
+    lz_type type = lz_type_make(target->dtype, lz_tensor_shape(target));
+    if (!lz_type_equal(&type, update->value->type) || lz_tensor_is_expanded(target))
+      lz_graph_fail(graph, LZ_INVALID_ARGUMENT, "input %d of a replay cannot hold its update", update->input);
+  }
+}
+
+// Adds those from `first` on whose values come before `end_id`, and returns the next.
+static int add_checks(const lz_captured_graph *captured, int first, int end_id, lz_graph *graph) {
+  for (; first < captured->checks.count && captured->checks.items[first].failed->id < end_id; first++) {
+    lz_check check = captured->checks.items[first];
+    check.failed = captured->mapped[check.failed->id];
+    lz_graph_add_check(graph, check);
+  }
+  return first;
+}
+
+static void write_back(const lz_tensor *target, lz_value value) {
+  lz_tensor_write(target, lz_tensor_copy_sharding(target, value));
+}
+
+static void copy_nodes(const lz_captured_graph *captured, const lz_tensor *inputs, lz_recording *recording) {
+  const lz_graph *from = &captured->program->graph;
+  lz_graph *graph = &recording->graph;
+  lz_value *mapped = captured->mapped;
+  const bool needs_history = lz_cache_explains(recording->backend);
+  LZ_LIST(lz_value) operands = {0};
+  int next_check = 0;
+  for (int i = 0; i < from->nodes.count && !graph->error; i++) {
+    const lz_node *node = from->nodes.items[i];
+    if (lz_node_has(node, LZ_PRIM_PARAMETER)) continue;
+    operands.count = 0;
+    for (int j = 0; j < node->operand_count; j++) LZ_PUSH(operands, mapped[node->operands[j]->id]);
+    lz_value copy = (needs_history ? lz_graph_add_like : lz_graph_add_copy)(graph, node, operands.items);
+    const int id = node->results->id;
+    // A write after a check is another scatter (tensor/undo.h). Readers get that one, or neither could be
+    // made in place.
+    if (captured->scattered[id]) {
+      next_check = add_checks(captured, next_check, id, graph);
+      write_back(&inputs[captured->scattered[id] - 1], copy);
+      copy = lz_tensor_read(&inputs[captured->scattered[id] - 1]);
+    }
+    for (int j = 0; j < node->result_count && !graph->error; j++) mapped[id + j] = copy + j;
+  }
+  if (!graph->error) add_checks(captured, next_check, from->value_count, graph);
   free(operands.items);
 }
 
@@ -181,21 +253,22 @@ lz_status lz_captured_graph_record(const lz_captured_graph *captured, const lz_t
     return lz_status_create(LZ_INVALID_ARGUMENT, "this replay needs a generator and %d inputs, and has %d",
                             captured->input_count, count);
   }
-  copy_nodes(captured, inputs, generator, graph);
+  bind_parameters(captured, inputs, generator, graph);
+  copy_nodes(captured, inputs, recording);
   LZ_TRY(lz_graph_take_error(graph));
   generator->offset += captured->draw_count;
-  for (int i = 0; i < captured->checks.count; i++) {
-    lz_check check = captured->checks.items[i];
-    check.failed = captured->mapped[check.failed->id];
-    lz_graph_add_check(graph, check);
-  }
   for (int i = 0; i < captured->outputs.count; i++) {
-    const lz_output *layout = &captured->outputs.items[i].layout;
-    lz_storage *storage = lz_storage_new(recording, layout->bytes);
-    lz_tensor_write(&(lz_tensor){storage, layout->dtype, layout->rank, layout->sizes, layout->strides},
-                    captured->mapped[captured->outputs.items[i].value->id]);
-    LZ_PUSH(*out_outputs, *layout);
-    out_outputs->items[i].storage = storage;
+    const output *made = &captured->outputs.items[i];
+    lz_value value = captured->mapped[made->value->id];
+    LZ_PUSH(*out_outputs, made->layout);
+    if (made->input < 0) {
+      const lz_output *layout = &made->layout;
+      lz_storage *storage = out_outputs->items[i].storage = lz_storage_new(recording, layout->bytes);
+      lz_tensor_write(&(lz_tensor){storage, layout->dtype, layout->rank, layout->sizes, layout->strides},
+                      value);
+    } else if (captured->scattered[made->value->id] != made->input + 1) {
+      write_back(&inputs[made->input], value);
+    }
   }
   return NULL;
 }
@@ -209,5 +282,6 @@ void lz_captured_graph_destroy(lz_captured_graph *captured) {
   free(captured->outputs.items);
   free(captured->checks.items);
   free(captured->mapped);
+  free(captured->scattered);
   free(captured);
 }

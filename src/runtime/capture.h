@@ -22,7 +22,12 @@ LZ_MUST_USE lz_status lz_capture_to_graph(const lz_capture *capture, const lz_te
 // Forgets all that was recorded. Tensors that are left read as zero.
 void lz_capture_clear(lz_capture *capture);
 
+// As lz_captured_graph_update_input and lz_captured_graph_allow_apart describe. They need no lock.
+LZ_MUST_USE lz_status lz_captured_graph_set_update(lz_captured_graph *captured, int index, int input);
+void lz_captured_graph_set_apart(lz_captured_graph *captured);
 int lz_captured_graph_device(const lz_captured_graph *captured);
+// Whether it should be a program of its own, given what is pending.
+bool lz_captured_graph_runs_apart(const lz_captured_graph *captured, const lz_recording *recording);
 // Adds the captured graph's nodes and checks to the recording. On failure there are no outputs.
 LZ_MUST_USE lz_status lz_captured_graph_record(const lz_captured_graph *captured, const lz_tensor *inputs,
                                                int count, lz_generator *generator, lz_recording *recording,

@@ -73,8 +73,9 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     }
     job = lz_step_commit(plan, recording, only, flags, compiled);
     job->thread = (int)lz_max64(device->thread, 0);
-    device->step_count++;
-    device->uncapped_step_count += cause != LZ_CUT_CAP;
+    job->is_early = cause == LZ_CUT_EARLY;
+    device->step_count += !job->is_early;
+    device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }
   if (!only) {
     int64_t carried_bytes = cause == LZ_CUT_CAP ? output_bytes(plan) : 0;
@@ -82,6 +83,11 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     lz_recording_reset(recording);
     lz_history_end_step(&device->history, recording->device, start_ns);
     lz_caps_end_step(&device->caps, cause == LZ_CUT_CAP, carried_bytes);
+    if (cause == LZ_CUT_EARLY) {
+      lz_overlap_end_part(&device->overlap);
+    } else {
+      lz_overlap_end_step(&device->overlap, cause == LZ_CUT_READ);
+    }
     device->numerics = LZ_LOOSEST_NUMERICS;
     device->thread = 0;
   }
@@ -94,7 +100,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
 // Nothing is committed until the step has compiled, so a failure or an interruption loses nothing.
 static lz_status compile_and_queue(lz_device *device, lz_storage *only, lz_cut_cause cause) {
   int64_t start_ns = lz_now_ns();
-  LZ_TRY(lz_launcher_await_room(device->launcher));
+  LZ_TRY(lz_launcher_await_room(device->launcher, cause == LZ_CUT_EARLY));
   for (int compiles = 0;; compiles++) {
     lz_compiled *compiling = NULL;
     lz_device_lock(device);
@@ -146,6 +152,57 @@ lz_status lz_device_cut_if_full(lz_device *device) {
   return is_full ? cut_at_cap(device, has_checks) : NULL;
 }
 
+bool lz_device_may_launch_early(const lz_device *device) {
+  return !device->recording.backend->compile_is_slow && lz_this_thread.grouping == LZ_UNGROUPED;
+}
+
+lz_status lz_device_launch_early(lz_device *device) {
+  lz_counter_add("EarlyLaunch", 1);
+  return cut(device, NULL, LZ_CUT_EARLY);
+}
+
+typedef enum trial { kPassed, kNotPassed, kInputsArePromised } trial;
+
+// Under the lock. What follows a failed check must be undone, and so must stay in its step. Most checks look
+// only at a few indices, so they can be tried by themselves, and forgotten if they pass.
+static trial try_checks(lz_device *device) {
+  lz_recording *recording = &device->recording;
+  lz_plan *plan = &device->plan;
+  if (device->thread != lz_thread_id()) return kNotPassed;
+  lz_storage nothing = {.pending_index = -1, .recording = recording};
+  if (!lz_step_plan(plan, recording, &nothing, device->numerics)) return kPassed;
+  double work = 0;
+  for (int i = 0; i < plan->nodes.count; i++) work += lz_node_work(plan->nodes.items[i]);
+  if (work > kMostWorkInMarker) return kNotPassed;
+  for (int i = 0; i < plan->parameters.count; i++) {
+    const lz_node *node = plan->parameters.items[i];
+    lz_array_state state = node->prim == LZ_INPUT ? node->bound.array->state : LZ_ARRAY_READY;
+    if (state != LZ_ARRAY_READY) return state == LZ_ARRAY_PROMISED ? kInputsArePromised : kNotPassed;
+  }
+  lz_compiled *compiled = NULL;
+  lz_status_release(lz_cache_get(device->cache, recording->backend, plan, &device->history, &compiled));
+  if (!compiled || !lz_step_checks_pass(plan, recording->device, compiled)) return kNotPassed;
+  lz_recording_drop_checks(recording);
+  return kPassed;
+}
+
+// Starts under the lock, and ends there unless it fails.
+static lz_status launch_part(lz_device *device) {
+  trial result = try_checks(device);
+  if (result == kInputsArePromised) {
+    lz_device_unlock(device);
+    LZ_TRY(lz_launcher_await_all(device->launcher));
+    lz_device_lock(device);
+    result = try_checks(device);
+  }
+  device->overlap.has_given_up = result != kPassed;
+  if (result != kPassed) return NULL;
+  lz_device_unlock(device);
+  LZ_TRY(lz_device_launch_early(device));
+  lz_device_lock(device);
+  return NULL;
+}
+
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   lz_device_lock(device);
   lz_recording *recording = &device->recording;
@@ -158,7 +215,10 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
     lz_device_unlock(device);
     LZ_TRY(cut_at_cap(device, has_checks));
     lz_device_lock(device);
+  } else if (lz_device_may_launch_early(device) && lz_overlap_is_due(&device->overlap, recording)) {
+    LZ_TRY(launch_part(device));
   }
+  lz_overlap_add_op(&device->overlap, recording, signature);
   device->numerics.flushes_denormals = flushes_denormals;
   device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
   lz_caps_add_op(&device->caps, signature);

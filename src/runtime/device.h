@@ -5,6 +5,7 @@
 #include "runtime/caps.h"
 #include "runtime/history.h"
 #include "runtime/launcher.h"
+#include "runtime/overlap.h"
 
 // As lz_thread_grouping and lz_thread_swap_digest describe.
 extern _Thread_local struct lz_thread_state {
@@ -24,6 +25,7 @@ typedef struct lz_device {
   int thread;            // Who has recorded the pending operators: 0 for nobody, and -1 for several.
   lz_history history;
   lz_caps caps;
+  lz_overlap overlap;
   lz_plan plan;
 } lz_device;
 
@@ -42,6 +44,10 @@ void lz_device_set_backend(lz_device *device, lz_backend *backend);
 // From now on the backend divides the steps of this device, the first, among all of its own.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// Whether this thread may have pending work launched before its step ends. Needs no lock.
+bool lz_device_may_launch_early(const lz_device *device);
+// Cuts as a marker does, but counts no step and raises no error of an earlier one.
+LZ_MUST_USE lz_status lz_device_launch_early(lz_device *device);
 // For what adds nodes without being an operator. Where a cut costs no compile, ends a step that is over a
 // cap.
 LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);

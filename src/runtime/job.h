@@ -18,8 +18,9 @@ typedef struct lz_job_output {
 typedef struct lz_job {
   struct lz_job *next;
   lz_compiled *compiled;
-  int device;  // The first, if there are several.
-  int thread;  // Who recorded it, or 0 if several did.
+  int device;     // The first, if there are several.
+  int thread;     // Who recorded it, or 0 if several did.
+  bool is_early;  // The host goes on recording, and will wait for it only later.
   lz_run run;
 
   // A replicated job has a row of these for each device. Otherwise there is one row, of arrays with a shard

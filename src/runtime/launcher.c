@@ -6,8 +6,9 @@
 #include "base/sites.h"
 #include "base/trace.h"
 
-// One runs and one waits. More would only hold more inputs in memory.
-enum { kMostUnfinished = 2 };
+// One runs and one waits. More would only hold more inputs in memory. Early launches are parts of a step, and
+// hold little.
+enum { kMostUnfinished = 2, kMostUnfinishedEarly = 16 };
 
 struct lz_launcher {
   int device;
@@ -49,6 +50,8 @@ static void finish_oldest(lz_launcher *launcher) {
   for (int i = 0; i < job->failures.count; i++)
     LZ_PUSH(launcher->untold, lz_failure_retain(job->failures.items[i]));
   launcher->oldest = job->next;
+  // Before the next run starts, since whoever waits may now have to record.
+  if (launcher->waiting && job->next && job->next->is_early) lz_host_claim_core();
   lz_job_release(job);
   launcher->running--;
   launcher->finished++;
@@ -99,6 +102,11 @@ void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_her
   if (!launcher->next_to_launch) launcher->next_to_launch = job;
   launcher->submitted++;
   if (runs_here) {
+    lz_host_release_core();
+  } else if (job->is_early) {
+    lz_host_claim_core();
+  }
+  if (runs_here) {
     launch_next(launcher);
     finish_oldest(launcher);
   }
@@ -140,13 +148,25 @@ static bool is_reached(const void *context) {
   return goal->launcher->finished >= goal->finished;
 }
 
+typedef struct condition {
+  bool (*done)(const void *);
+  const void *context;
+} condition;
+
+static bool is_met_or_gives_way(const void *context) {
+  const condition *awaited = context;
+  if (awaited->done(awaited->context)) return true;
+  lz_host_release_core();
+  return false;
+}
+
 // The user's line is asked for first, while the device is busy anyway.
 static lz_status await_at_line(lz_launcher *launcher, const char *name, bool is_sync,
                                bool (*done)(const void *), const void *context) {
   int64_t start_ns = lz_now_ns();
   const char *line = is_sync || lz_trace_is_on() ? lz_host_user_line() : NULL;
   launcher->waiting++;
-  lz_status status = lz_monitor_await(&launcher->monitor, done, context);
+  lz_status status = lz_monitor_await(&launcher->monitor, is_met_or_gives_way, &(condition){done, context});
   launcher->waiting--;
   lz_trace_add((lz_trace_event){LZ_TRACE_WAIT, launcher->device, name, line, .start_ns = start_ns});
   if (is_sync && lz_site_add(LZ_SITE_SYNC, name, line, lz_now_ns() - start_ns, NULL) == 1 &&
@@ -155,8 +175,9 @@ static lz_status await_at_line(lz_launcher *launcher, const char *name, bool is_
   return status;
 }
 
-lz_status lz_launcher_await_room(lz_launcher *launcher) {
-  milestone room = {launcher, launcher->submitted - (kMostUnfinished - 1)};
+lz_status lz_launcher_await_room(lz_launcher *launcher, bool is_early) {
+  milestone room = {launcher,
+                    launcher->submitted - ((is_early ? kMostUnfinishedEarly : kMostUnfinished) - 1)};
   return is_reached(&room) ? NULL : await_at_line(launcher, "queue", false, is_reached, &room);
 }
 

@@ -22,7 +22,7 @@ LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_
 
 // These wait, so hold no lock. They fail only when interrupted.
 // Until another job would not put the host too far ahead of the device.
-LZ_MUST_USE lz_status lz_launcher_await_room(lz_launcher *launcher);
+LZ_MUST_USE lz_status lz_launcher_await_room(lz_launcher *launcher, bool is_early);
 // Until the jobs submitted so far have finished.
 LZ_MUST_USE lz_status lz_launcher_await_all(lz_launcher *launcher);
 // A read that has ended a step counts as a sync even if that step is already done.

@@ -7,7 +7,13 @@
 
 typedef struct lz_explanation lz_explanation;
 
-typedef enum lz_cut_cause { LZ_CUT_MARKER, LZ_CUT_READ, LZ_CUT_CAP, LZ_CUT_COLLECTIVE } lz_cut_cause;
+typedef enum lz_cut_cause {
+  LZ_CUT_MARKER,
+  LZ_CUT_READ,
+  LZ_CUT_CAP,
+  LZ_CUT_COLLECTIVE,
+  LZ_CUT_EARLY,  // So that the device can start while the host goes on.
+} lz_cut_cause;
 
 typedef struct lz_observer {
   // A step has missed the cache. `program` is the plan's, and outlasts the explanation. Locks are held.

@@ -85,6 +85,17 @@ static lz_job *create_job(const lz_plan *plan, int device, lz_value flags, lz_co
   return job;
 }
 
+bool lz_step_checks_pass(const lz_plan *plan, int device, lz_compiled *compiled) {
+  lz_job *job = create_job(plan, device, NULL, compiled);
+  lz_status status = lz_job_run(job);
+  const lz_array *flags = job->outputs->array;
+  bool pass = !status && !memchr(flags->backend->buffers->host_data(flags->backend, flags->shards[0]), 1,
+                                 (size_t)flags->type.count);
+  lz_status_release(status);
+  lz_job_release(job);
+  return pass;
+}
+
 lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage *only, lz_value flags,
                        lz_compiled *compiled) {
   lz_job *job = create_job(plan, recording->device, flags, compiled);

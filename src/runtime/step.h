@@ -11,5 +11,8 @@ lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, 
 // Takes over `compiled`, which is the plan's, and gives each of those storages the job's promised arrays.
 lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage *only, lz_value flags,
                        lz_compiled *compiled);
+// For a plan of the error flags alone, whose inputs are ready. Takes over `compiled`, and runs it on this
+// thread with no effect on the recording.
+bool lz_step_checks_pass(const lz_plan *plan, int device, lz_compiled *compiled);
 
 #endif  // LZ_RUNTIME_STEP_H_

@@ -1,5 +1,6 @@
 """What `torch.compile` does only for the devices that it knows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from lazuli import runtime
+from lazuli._replay import ReplayedGraph
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
 
@@ -26,6 +28,25 @@ def _compile_fx(
     if _has_xla_tensor(model_, example_inputs_):
         return torch._dynamo.lookup_backend("openxla")(model_, example_inputs_)
     return inductor(model_, example_inputs_, *args, **kwargs)
+
+
+def _compile_graph(graph: fx.GraphModule, _inputs: Any, is_inference: bool = False) -> Callable[..., Any]:
+    replayed = ReplayedGraph(graph, from_aot=True, is_inference=is_inference)
+
+    def run(arguments: list[Any]) -> Any:
+        return replayed(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _configure_openxla(module: Any) -> None:
+    """An input that is written after the graph is still alive while that runs, and so would be copied."""
+    module.openxla.kwargs.update(
+        fw_compiler=_compile_graph,
+        inference_compiler=functools.partial(_compile_graph, is_inference=True),
+        keep_inference_input_mutations=True,
+    )
 
 
 def _initialize_fake(initialize: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -75,4 +96,5 @@ def install() -> None:
     after_import(
         "torch._inductor.compile_fx", lambda module: registry.around(module, "compile_fx")(_compile_fx)
     )
+    after_import("torch._dynamo.backends.torchxla", _configure_openxla)
     after_import("torch._prims.rng_prims", _extend_random_operators)

@@ -54,11 +54,13 @@ static void *work(void *context) {
 
 static void share(void *unused, lz_errand *errand, int64_t count) {
   (void)unused;
-  for (worker *to = pool.workers; to < pool.workers + count; to++) {
+  const bool spares_one = count == pool.worker_count && lz_host_has_core();
+  for (worker *to = pool.workers; to < pool.workers + count - spares_one; to++) {
     lz_errand *unread = atomic_exchange(&to->mail, errand);
     if (to->is_asleep && atomic_exchange(&to->is_asleep, false)) sem_post(&to->wake);
     if (unread) unread->run(unread);  // The worker has had no core. Usually nothing is left to do.
   }
+  if (spares_one) errand->run(errand);
 }
 
 static void forget_workers(void) { pool.worker_count = 0; }
