@@ -180,6 +180,9 @@ LZ_API void lz_runtime_set_matmul_precision(lz_precision precision);
 LZ_API void lz_runtime_set_convolution_precision(lz_precision precision);
 // On CUDA, rules out the kernels whose sums depend on timing.
 LZ_API void lz_runtime_set_deterministic(bool is_on);
+// How the host's _convert_weight_to_int4pack_for_cpu packs, which depends on the processor: in blocks of 16,
+// 32 or 64 outputs, where a byte joins a block's two halves or else two neighbours. Others are ignored.
+LZ_API void lz_runtime_set_int4_layout(int block_cols, bool in_halves);
 
 // ---- Devices and steps ----
 

@@ -39,7 +39,16 @@ def attach() -> None:
             raise _failure
         import torch
 
-        from lazuli import _autocast, _binding, _callbacks, _native, _recurrent, _torch_releases, patches
+        from lazuli import (
+            _autocast,
+            _binding,
+            _callbacks,
+            _int4,
+            _native,
+            _recurrent,
+            _torch_releases,
+            patches,
+        )
         from lazuli.ranks import jobs
 
         # Up to here nothing is registered, so a later call can try again.
@@ -51,6 +60,7 @@ def attach() -> None:
             _binding.install()
             _autocast.install()
             _recurrent.install()
+            _int4.install()
             patches.install()
             jobs.install()
             for function in _after_attach:

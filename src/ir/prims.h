@@ -128,6 +128,7 @@ enum {
   X(SUM_POOL_GRAD, sum_pool_grad, "sum_pool_grad", sum_pool_grad, FLOAT, COMPOSITE | LZ_PRIM_DECLARED) \
   X(RESAMPLE, resample, "resample", resample, FLOAT, COMPOSITE) \
   X(RESAMPLE_GRAD, resample_grad, "resample_grad", resample_grad, FLOAT, COMPOSITE | LZ_PRIM_DECLARED) \
+  X(INT4_MATMUL, int4_matmul, "int4_matmul", int4_matmul, FLOAT, COMPOSITE) \
   X(ORDER, order, "order", order, ORDERED, COMPOSITE) \
   X(BATCH_NORM, batch_norm, "batch_norm", batch_norm, FLOAT, COMPOSITE) \
   X(BATCH_NORM_GRAD, batch_norm_grad, "batch_norm_grad", batch_norm_grad, FLOAT, COMPOSITE) \

@@ -11,6 +11,7 @@ static double convolution_flops(lz_value output, lz_value weight) {
 static double contraction_flops(const lz_node *node) {
   const lz_value *in = node->operands;
   switch (node->prim) {
+    case LZ_INT4_MATMUL:
     case LZ_MATMUL: return 2.0 * (double)lz_count(node->results) * (double)lz_dim(in[0], -1);
     case LZ_CHOLESKY:
     case LZ_TRIANGULAR_SOLVE: return (double)lz_count(node->results) * (double)lz_dim(in[0], -1);

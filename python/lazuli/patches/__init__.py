@@ -16,8 +16,9 @@ def install() -> None:
         optimizer_steps,
         profiler,
         seeds,
+        torchao,
     )
 
     optimizers = (adam, optimizer_recovery, optimizer_steps)
-    for module in (devices, seeds, copies, backward, *optimizers, compiler, profiler, hugging_face):
+    for module in (devices, seeds, copies, backward, *optimizers, compiler, profiler, hugging_face, torchao):
         module.install()

@@ -61,6 +61,17 @@ static bool gemm(const lz_cpu *cpu, const lz_gemm_params *p, void *const *in, vo
                           .b_element = element});
 }
 
+static bool quantized_gemm(const lz_cpu *cpu, const lz_quantized_gemm *p, void *const *in, void *const *out) {
+  const lz_cpu chosen = cpu_for(cpu, p->takes_pairs);
+  return lz_quantized_gemm_run(&chosen, p, &(lz_quantized_arrays){in[0], in[1], in[2], in[3], out[0]});
+}
+
+static bool byte_gemm(const lz_cpu *cpu, const lz_byte_gemm *p, void *const *in, void *const *out) {
+  lz_cpu chosen = *cpu;
+  chosen.simd = lz_simd_for_bytes();
+  return lz_byte_gemm_run(&chosen, p, in[0], in[1], out[0]);
+}
+
 static bool max_pool(const lz_cpu *cpu, const lz_pool *p, void *const *in, void *const *out) {
   return lz_pool_max(cpu, p, in[0], out[0], out[1]);
 }

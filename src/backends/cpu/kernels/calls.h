@@ -5,6 +5,7 @@
 #define LZ_BACKENDS_CPU_KERNELS_CALLS_H_
 
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/byte_gemm.h"
 #include "backends/cpu/kernels/columns.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/fusion.h"
@@ -13,6 +14,7 @@
 #include "backends/cpu/kernels/order.h"
 #include "backends/cpu/kernels/pairs.h"
 #include "backends/cpu/kernels/pool.h"
+#include "backends/cpu/kernels/quantized.h"
 #include "backends/cpu/kernels/random.h"
 #include "backends/cpu/kernels/reduce.h"
 #include "backends/cpu/kernels/resample.h"
@@ -50,6 +52,8 @@ typedef struct {
   X(CONV_INPUT, conv_input, lz_conv_params, true)                /* dy, filters -> dx */ \
   X(CONV_FILTERS, conv_filters, lz_conv_params, false)           /* x, dy -> dfilters */ \
   X(GEMM, gemm, lz_gemm_params, true)                            /* a, b -> c */ \
+  X(QUANTIZED_GEMM, quantized_gemm, lz_quantized_gemm, false)    /* x, codes, scales, [zeros] -> out */ \
+  X(BYTE_GEMM, byte_gemm, lz_byte_gemm, false)                   /* a, b -> out */ \
   X(MAX_POOL, max_pool, lz_pool, false)                          /* x -> y, [positions] */ \
   X(MAX_POOL_GRADIENT, max_pool_gradient, lz_pool, false)        /* dy, positions -> dx */ \
   X(REDUCE, reduce, lz_reduction, false)                         /* x -> sums or maxima */ \

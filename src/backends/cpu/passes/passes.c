@@ -41,6 +41,7 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
                                  &(lz_node_spec){LZ_OPERANDS(operands[0]), LZ_DECLARE(*node->results->type)});
     return true;
   }
+  if (lz_place_quantized_kernel(node, operands, out_results)) return true;
   if (kernels_take(node) && (lz_place_image_kernel(rewriter, node, operands, out_results) ||
                              lz_place_attention(node, operands, out_results) ||
                              lz_place_row_kernel(rewriter, node, operands, out_results) ||

@@ -77,6 +77,7 @@ bool lz_place_row_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_va
                          lz_value *out_results);
 bool lz_place_indexing_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                               lz_value *out_results);
+bool lz_place_quantized_kernel(const lz_node *node, const lz_value *operands, lz_value *out_results);
 bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                     lz_value *out_results);
 

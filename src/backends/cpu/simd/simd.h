@@ -7,8 +7,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "backends/cpu/simd/bytes.h"
 #include "backends/cpu/simd/fusion.h"
 #include "backends/cpu/simd/layers.h"
+#include "backends/cpu/simd/quantized.h"
 
 enum {
   LZ_TILE_ROWS = 6,  // Rows of a product that are held in registers at once, at every width.
@@ -245,6 +247,12 @@ typedef struct {
 #define LZ_SIMD_ROUTINES(X) \
   X(void, multiply, lz_multiply_args) \
   X(void, multiply_doubles, lz_multiply_doubles_args) \
+  X(void, multiply_bytes, lz_multiply_bytes_args) \
+  X(void, dot_bytes, lz_multiply_bytes_args) \
+  X(void, pack_bytes, lz_pack_bytes_args) \
+  X(void, dequantize_columns, lz_dequantize_columns_args) \
+  X(void, dequantize_rows, lz_dequantize_rows_args) \
+  X(void, widen_factors, lz_widen_factors_args) \
   X(void, fusion, lz_fusion_args) \
   X(void, dots, lz_dots_args) \
   X(void, weigh_rows, lz_weigh_rows_args) \
@@ -273,9 +281,10 @@ typedef struct {
 
 typedef struct {
   const char *name;
-  int64_t lanes;     // Floats in a vector.
-  int64_t panel;     // Columns of a product that are held in registers at once.
-  bool takes_pairs;  // Of bfloat16, as the operands of `multiply`.
+  int64_t lanes;      // Floats in a vector.
+  int64_t panel;      // Columns of a product that are held in registers at once.
+  bool takes_pairs;   // Of bfloat16, as the operands of `multiply`.
+  int bytes_in_word;  // As in simd/bytes.h.
 #define LZ_SIMD_FIELD(result, name, args) result (*name)(const args *);
   LZ_SIMD_ROUTINES(LZ_SIMD_FIELD)
 #undef LZ_SIMD_FIELD
@@ -285,5 +294,7 @@ typedef struct {
 const lz_simd *lz_simd_supported(int index);
 // The build that takes pairs, or NULL if this processor has no instruction for them.
 const lz_simd *lz_simd_for_pairs(void);
+// The build that multiplies bytes fastest.
+const lz_simd *lz_simd_for_bytes(void);
 
 #endif  // LZ_BACKENDS_CPU_SIMD_SIMD_H_

@@ -6,5 +6,8 @@
 #define ENTRY(result, routine, args) .routine = LZ_SIMD(routine),
 
 extern const lz_simd LZ_SIMD(table);
-const lz_simd LZ_SIMD(table) = {
-    .name = QUOTE(LZ_SIMD_NAME), .lanes = LZ_LANES, .panel = LZ_PANEL, LZ_SIMD_ROUTINES(ENTRY)};
+const lz_simd LZ_SIMD(table) = {.name = QUOTE(LZ_SIMD_NAME),
+                                .lanes = LZ_LANES,
+                                .panel = LZ_PANEL,
+                                .bytes_in_word = 2,
+                                LZ_SIMD_ROUTINES(ENTRY)};
