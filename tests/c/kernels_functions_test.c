@@ -73,6 +73,8 @@ static void test_functions(const lz_cpu *cpu) {
     for (int64_t j = 0; j < count; j++) expected[j] = to_the_ulp(cases[i].function(x[j]));
     check_ulps(cases[i].name, apply(cpu, cases[i].op, x, x, count), expected, count, cases[i].ulps);
   }
+  const float *erfs = apply(cpu, LZ_FUSION_ERF, x, x, count);
+  for (int64_t i = 0; i < count; i++) CHECK(!(fabsf(x[i]) > LZ_LEVEL_ERF) || fabsf(erfs[i]) == 1);
 }
 
 // Under one ulp, so a power that is a float is exact.

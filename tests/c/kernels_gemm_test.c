@@ -1,8 +1,7 @@
-// Matrix GEMMs, transposes and attention against float64.
+// Matrix GEMMs and transposes against float64.
 #include <math.h>
 #include <string.h>
 
-#include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/transpose.h"
 #include "backends/cpu/reference/half.h"
@@ -121,156 +120,11 @@ static void test_transpose(const lz_cpu *cpu) {
   }
 }
 
-// As [batch, heads, rows, width] or as [batch, rows, heads, width].
-static lz_head_layout random_heads(const lz_heads *h, int64_t rows, int64_t width) {
-  const int64_t batch = h->heads * rows * width;
-  return one_in(2) ? (lz_head_layout){0, batch, rows * width, width}
-                   : (lz_head_layout){0, batch, width, h->heads * width};
-}
-
-static int64_t row_at(const lz_heads *h, const lz_head_layout *layout, int64_t head, int64_t row) {
-  return layout->offset + head / h->heads * layout->batch + head % h->heads * layout->head +
-         row * layout->row;
-}
-
-static double dot(const float *a, const float *b, int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; i++) sum += (double)a[i] * b[i];
-  return sum;
-}
-
-static void add_scaled(exact *sums, const float *x, int64_t count, double factor, double factor_magnitude) {
-  for (int64_t i = 0; i < count; i++) {
-    sums[i].value += factor * x[i];
-    sums[i].magnitude += factor_magnitude * fabsf(x[i]);
-  }
-}
-
-typedef struct {
-  exact *out, *log_sum_exp, *dq, *dk, *dv;
-  double *scores;
-} attention_results;
-
-static void attend_exactly(const lz_heads *h, const lz_head_arrays *a, int64_t head, int64_t query,
-                           const attention_results *r) {
-  const int64_t keys = h->causal ? lz_min64(h->keys, query + 1) : h->keys;
-  const float *q = a->q + row_at(h, &h->q, head, query), *dout = a->dout + row_at(h, &h->dout, head, query);
-  double total = 0, mean_dp = 0;
-  for (int64_t j = 0; j < keys; j++) {
-    const double bias = a->bias ? a->bias[row_at(h, &h->bias, head, query) + j] : 0;
-    r->scores[j] = exp(a->scale * dot(q, a->k + row_at(h, &h->k, head, j), h->width) + bias);
-    total += r->scores[j];
-    mean_dp += r->scores[j] * dot(dout, a->v + row_at(h, &h->v, head, j), h->value_width);
-  }
-  if (total == 0) return;
-  r->log_sum_exp[head * h->queries + query] = (exact){log(total), 1 + fabs(log(total))};
-  for (int64_t j = 0; j < keys; j++) {
-    const float *k = a->k + row_at(h, &h->k, head, j), *v = a->v + row_at(h, &h->v, head, j);
-    const double p = r->scores[j] / total,
-                 ds = a->scale * p * (dot(dout, v, h->value_width) - mean_dp / total);
-    const double ds_magnitude = a->scale * p * sqrt((double)h->value_width);
-    add_scaled(r->out + row_at(h, &h->out, head, query), v, h->value_width, p, p);
-    add_scaled(r->dv + row_at(h, &h->dv, head, j), dout, h->value_width, p, p);
-    add_scaled(r->dq + row_at(h, &h->dq, head, query), k, h->width, ds, ds_magnitude);
-    add_scaled(r->dk + row_at(h, &h->dk, head, j), q, h->width, ds, ds_magnitude);
-  }
-}
-
-// Shared by the heads, with some keys masked and one query that sees none.
-static const float *random_bias(lz_heads *h, bool with_nan) {
-  float *bias = random_floats(h->queries * h->keys);
-  h->bias = (lz_head_layout){.row = h->keys};
-  const int64_t blind = random_int(0, h->queries - 1);
-  for (int64_t i = 0; i < h->queries * h->keys; i++) {
-    if (i / h->keys == blind || one_in(5)) bias[i] = -INFINITY;
-  }
-  if (with_nan) bias[0] = NAN;
-  return bias;
-}
-
-static void check_attention(const lz_cpu *cpu, lz_heads h) {
-  const int64_t heads = h.batch * h.heads, q_count = heads * h.queries * h.width,
-                k_count = heads * h.keys * h.width;
-  const int64_t v_count = heads * h.keys * h.value_width, out_count = heads * h.queries * h.value_width;
-  h.causal = one_in(2);
-  h.q = random_heads(&h, h.queries, h.width);
-  h.dq = random_heads(&h, h.queries, h.width);
-  h.k = random_heads(&h, h.keys, h.width);
-  h.dk = random_heads(&h, h.keys, h.width);
-  h.v = random_heads(&h, h.keys, h.value_width);
-  h.dv = random_heads(&h, h.keys, h.value_width);
-  h.out = random_heads(&h, h.queries, h.value_width);
-  h.dout = random_heads(&h, h.queries, h.value_width);
-  h.q.offset = 3;
-  const lz_head_arrays a = {.q = random_floats(q_count + 3),
-                            .k = random_floats(k_count),
-                            .v = random_floats(v_count),
-                            .bias = one_in(2) ? random_bias(&h, !h.causal && one_in(3)) : NULL,
-                            .scale = 2 / sqrtf((float)h.width),
-                            .out = stale_floats(out_count),
-                            .log_sum_exp = stale_floats(heads * h.queries),
-                            .dout = random_floats(out_count),
-                            .dq = stale_floats(q_count),
-                            .dk = stale_floats(k_count),
-                            .dv = stale_floats(v_count)};
-  const attention_results r = {exact_zeros(out_count), exact_zeros(heads * h.queries),
-                               exact_zeros(q_count),   exact_zeros(k_count),
-                               exact_zeros(v_count),   test_alloc(h.keys, sizeof(double))};
-  for (int64_t i = 0; i < heads * h.queries; i++) attend_exactly(&h, &a, i / h.queries, i % h.queries, &r);
-
-  CHECK(lz_heads_attend(cpu, &h, &a));
-  check_near("out", a.out, r.out, out_count, 32);
-  check_near("log_sum_exp", a.log_sum_exp, r.log_sum_exp, heads * h.queries, 16);
-  CHECK(lz_heads_attend_gradient(cpu, &h, &a));
-  check_near("dq", a.dq, r.dq, q_count, 48);
-  check_near("dk", a.dk, r.dk, k_count, 48);
-  check_near("dv", a.dv, r.dv, v_count, 48);
-}
-
-// Equal scores, but for a third key whose probability would be subnormal and is dropped. Subnormal values are
-// kept.
-static void test_subnormal_attention(const lz_cpu *cpu) {
-  const lz_head_layout rows = {.row = 1};
-  const lz_heads h = {
-      1,          1,          1,         3, 1, 1, .q = rows, .k = rows, .v = rows, .out = rows, .dout = rows,
-      .dq = rows, .dk = rows, .dv = rows};
-  float out = 1, log_sum_exp = 1, dq = 1, dk[3], dv[3];
-  const lz_head_arrays a = {.q = (float[]){1},
-                            .k = (float[]){0, 0, one_in(2) ? -95 : -86.9F},
-                            .v = (float[]){0x1p-140F, 0x1p-141F, 1},
-                            .scale = 1,
-                            .out = &out,
-                            .log_sum_exp = &log_sum_exp,
-                            .dout = (float[]){0x1p-140F},
-                            .dq = &dq,
-                            .dk = dk,
-                            .dv = dv};
-  CHECK(lz_heads_attend(cpu, &h, &a));
-  CHECK(out == 0x3p-142F);
-  CHECK(lz_heads_attend_gradient(cpu, &h, &a));
-  CHECK(dv[0] == 0x1p-141F && dv[1] == 0x1p-141F && dv[2] == 0);
-}
-
-static void test_short_attention(const lz_cpu *cpu) {
-  check_attention(cpu, (lz_heads){random_int(1, 2), random_int(1, 3), random_int(1, 55), random_int(1, 55),
-                                  random_int(1, 20), random_int(1, 20)});
-}
-
-static void test_long_attention(const lz_cpu *cpu) {
-  check_attention(cpu, (lz_heads){1, random_int(1, 2), random_int(257, 300), random_int(257, 560),
-                                  random_int(1, 9), random_int(1, 9)});
-  check_attention(
-      cpu, (lz_heads){1, 2, random_int(1, 9), random_int(1, 9), random_int(257, 300), random_int(257, 300)});
-}
-
 int main(void) {
   for_each_cpu("small product", 100, test_small_gemm);
   for_each_cpu("tiny products", 40, test_tiny_gemms);
   for_each_cpu("blocked product", 4, test_blocked_gemm);
   for_each_cpu("vector product", 16, test_vector_gemm);
   for_each_cpu("transpose", 20, test_transpose);
-  for_each_cpu("short attention", 24, test_short_attention);
-  for_each_cpu("subnormal attention", 4, test_subnormal_attention);
-  for_each_cpu("long attention", 4, test_long_attention);
   return 0;
 }

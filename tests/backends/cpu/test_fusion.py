@@ -133,3 +133,21 @@ def test_bfloat16_convolutions_and_their_gradients(image, filters, options):
         return [t.to("cpu", torch.bfloat16) for t in (y, *torch.autograd.grad(y, inputs, upstream.to(y)))]
 
     torch.testing.assert_close(results("xla"), results(torch.float64), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("shape", "dims"), [((300, 211), (0, 1)), ((7, 1536), (1,))])
+def test_a_long_sum_does_not_store_its_terms(shape, dims):
+    x = randn(*shape)
+    moved = x.to("xla")
+    total = (moved * moved).sum(dims)
+    text = lazuli.runtime.stablehlo([total], tuned=True)
+    assert int(text.split("// ")[-1].split()[0]) < x.nbytes / 50
+    torch.testing.assert_close(total.cpu().double(), x.double().square().sum(dims), rtol=1e-6, atol=0)
+
+
+def test_terms_that_are_summed_and_also_kept():
+    x = randn(40, 100)
+    terms = x.to("xla").exp()
+    total = terms.flatten().sum()
+    torch_xla.sync()
+    torch.testing.assert_close((terms.cpu(), total.cpu()), (x.exp(), x.exp().sum()))

@@ -106,23 +106,31 @@ static bool batch_norm_gradient(const lz_cpu *cpu, const lz_columns *p, void *co
       cpu, *p, &(lz_norm_gradient){in[0], in[1], in[2], in[3], in[4], out[0], out[1], out[2]});
 }
 
+// From q, k, v, the scale, and perhaps a bias; or a mask, and the biases that its two values stand for.
+static lz_head_arrays head_arrays_of(const lz_heads *p, void *const *in) {
+  lz_head_arrays arrays = {in[0], in[1], in[2], in[4], *(const float *)in[3]};
+  if (p->bias.element == LZ_ELEMENT_BOOL) {
+    arrays.if_true = *(const float *)in[5];
+    arrays.if_false = *(const float *)in[6];
+  }
+  return arrays;
+}
+
 static bool attention(const lz_cpu *cpu, const lz_heads *p, void *const *in, void *const *out) {
-  return lz_heads_attend(
-      cpu, p, &(lz_head_arrays){in[0], in[1], in[2], in[4], *(const float *)in[3], out[0], out[1]});
+  lz_head_arrays arrays = head_arrays_of(p, in);
+  arrays.out = out[0];
+  arrays.log_sum_exp = out[1];
+  return lz_heads_attend(cpu, p, &arrays);
 }
 
 static bool attention_gradient(const lz_cpu *cpu, const lz_heads *p, void *const *in, void *const *out) {
-  const lz_head_arrays arrays = {.dout = in[0],
-                                 .out = in[1],
-                                 .log_sum_exp = in[2],
-                                 .q = in[3],
-                                 .k = in[4],
-                                 .v = in[5],
-                                 .scale = *(const float *)in[6],
-                                 .bias = in[7],
-                                 .dq = out[0],
-                                 .dk = out[1],
-                                 .dv = out[2]};
+  lz_head_arrays arrays = head_arrays_of(p, in + 3);
+  arrays.dout = in[0];
+  arrays.out = in[1];
+  arrays.log_sum_exp = in[2];
+  arrays.dq = out[0];
+  arrays.dk = out[1];
+  arrays.dv = out[2];
   return lz_heads_attend_gradient(cpu, p, &arrays);
 }
 

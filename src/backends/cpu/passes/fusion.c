@@ -17,8 +17,10 @@ typedef struct {
   int kernels_before;  // How many nodes that need a pass of their own came before its last.
   int64_t held_bytes;  // Of the temporaries that it reads.
   bool is_closed;
-  bool is_stored;  // Of any value: a reader that cannot follow strides needs it in memory.
-  bool is_folded;  // Of any value: it is a cast that its reduction makes.
+  bool is_stored;       // Of any value: a reader that cannot follow strides needs it in memory.
+  bool is_folded;       // Of any value: it is a cast that its reduction makes.
+  bool is_summed;       // Of any value: its one reader can start from the sums of its blocks,
+  lz_value block_sums;  // which are these, if it is in a fusion.
 } member;
 
 // NULL outside any group.
@@ -45,6 +47,13 @@ static bool can_merge(const member *group, const member *into) {
          into->read_count + group->read_count <= LZ_FUSION_MAX_INPUTS;
 }
 
+static bool sums_whole_blocks(const lz_node *node) {
+  if (lz_placed_call(node) != LZ_CALL_REDUCE) return false;
+  const lz_reduction *sum = lz_placed_params(node);
+  return !sum->is_max && sum->inner == 1 && sum->count > LZ_FUSION_BLOCK &&
+         (sum->outer == 1 || sum->count % LZ_FUSION_BLOCK == 0);
+}
+
 static void mark_readers(member *members, const lz_program *program, const int *uses) {
   for (int i = 0; i < program->outputs.count; i++)
     members[program->outputs.items[i].value->id].is_stored = true;
@@ -52,6 +61,8 @@ static void mark_readers(member *members, const lz_program *program, const int *
     const lz_node *node = program->graph.nodes.items[i];
     if (!lz_node_is_used(node, uses)) continue;
     if (lz_reduces_a_cast(node, uses)) members[node->operands[0]->id].is_folded = true;
+    if (sums_whole_blocks(node) && uses[node->operands[0]->id] == 1)
+      members[node->operands[0]->id].is_summed = true;
     const bool stores = node->prim == LZ_KERNEL || node->prim == LZ_CONCAT ||
                         (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
     for (int j = 0; stores && j < node->operand_count; j++) members[node->operands[j]->id].is_stored = true;
@@ -74,7 +85,8 @@ static void add_node(member *members, const lz_node *node, int kernels_before) {
                      .next = -1,
                      .node_count = 1,
                      .read_count = node->operand_count,
-                     .kernels_before = kernels_before};
+                     .kernels_before = kernels_before,
+                     .is_summed = self->is_summed};
   }
   for (int i = 0; i < node->operand_count; i++) {
     member *group = group_of(members, node->operands[i]);
@@ -103,14 +115,29 @@ static bool has_only_bools(const lz_fusion_nodes *group) {
   return true;
 }
 
+static lz_value sum_blocks(const lz_node *node, lz_value block_sums) {
+  lz_reduction sum = *(const lz_reduction *)lz_placed_params(node);
+  sum.count = lz_count(block_sums) / sum.outer;
+  return lz_place_call(LZ_CALL_REDUCE, &sum,
+                       &(lz_node_spec){LZ_OPERANDS(block_sums), LZ_DECLARE(*node->results->type)});
+}
+
 static bool place_at_last_member(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                                  lz_value *out_results) {
-  const member *members = rewriter->context, *self = &members[node->results->id];
+  member *members = rewriter->context;
+  const member *self = &members[node->results->id];
+  if (sums_whole_blocks(node) && members[node->operands[0]->id].block_sums) {
+    *out_results = sum_blocks(node, members[node->operands[0]->id].block_sums);
+    return true;
+  }
   if (!self->node || self->leader != node->results->id) return false;
   *out_results = lz_graph_add_copy(rewriter->graph, node, operands);
   lz_fusion_nodes nodes;
   nodes.count = 0;
-  for (int id = self->first; id >= 0; id = members[id].next) nodes.nodes[nodes.count++] = members[id].node;
+  for (int id = self->first; id >= 0; id = members[id].next) {
+    nodes.block_sums[nodes.count] = members[id].is_summed ? &members[id].block_sums : NULL;
+    nodes.nodes[nodes.count++] = members[id].node;
+  }
   if (!has_only_bools(&nodes)) lz_place_fusion(rewriter, &nodes);
   return true;
 }

@@ -1,5 +1,5 @@
-// Turning elementwise nodes into fusions (simd/fusion.h): fusions.c groups them, and loop_code.c writes each
-// call.
+// Turning elementwise nodes into fusions (simd/fusion.h): fusion.c groups them, and fusion_code.c writes
+// each call.
 #ifndef LZ_BACKENDS_CPU_PASSES_FUSION_H_
 #define LZ_BACKENDS_CPU_PASSES_FUSION_H_
 
@@ -14,6 +14,8 @@ bool lz_fusion_copies(const lz_node *node);
 typedef struct {
   const lz_node *nodes[LZ_FUSION_MAX_OUTPUTS];
   int count;
+  // By node, unless NULL: it is read only to be summed, and this receives the sums of its blocks instead.
+  lz_value *block_sums[LZ_FUSION_MAX_OUTPUTS];
 } lz_fusion_nodes;
 
 // Adds their call, and maps to its results those that anything else reads.

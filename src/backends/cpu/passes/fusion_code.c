@@ -91,9 +91,21 @@ static int buffer_for(builder *d, lz_value base) {
   return d->buffer_count++;
 }
 
+// A 16-bit float that is in memory anyway is widened as it is read.
+static lz_strided view_for(const builder *d, lz_value x, lz_fusion_input *input) {
+  const lz_strided narrow = lz_strided_trace_widened(x);
+  if (lz_dtype_of(narrow.base) == lz_dtype_of(x)) return narrow;
+  const lz_node *source = lz_strided_trace(d->rewriter->mapped[narrow.base->id]).base->node;
+  if ((source->prim != LZ_KERNEL && source->prim != LZ_INPUT) ||
+      !describe_view(x, &narrow, &(lz_fusion_input){0}))
+    return lz_strided_trace(x);
+  input->element = lz_fusion_element(narrow.base);
+  return narrow;
+}
+
 static int input_for(builder *d, lz_value x, lz_element element) {
   lz_fusion_input input = {element, NONE};
-  lz_strided view = lz_strided_trace(x);
+  lz_strided view = view_for(d, x, &input);
   const lz_node *source = view.base->node;
   if (source->prim == LZ_CONSTANT) {
     input.offset = source->attrs[0];
@@ -158,13 +170,15 @@ static int write_member(builder *d, int member) {
 static int find_output(const builder *d, int member) {
   const lz_dtype dtype = lz_dtype_of(d->members->nodes[member]->results);
   for (int i = 0; i < d->fusion.output_count; i++) {
-    if (d->output_sources[i] == d->value_of[member] && d->output_types[i].dtype == dtype) return i;
+    if (d->output_sources[i] == d->value_of[member] && d->output_types[i].dtype == dtype &&
+        d->output_elements[i] != LZ_ELEMENT_BLOCK_SUM)
+      return i;
   }
   return NONE;
 }
 
 // A transpose or a widened number is the same value as an input or another output, so it is copied.
-static void add_output(builder *d, int member) {
+static int add_output(builder *d, int member) {
   lz_value x = d->members->nodes[member]->results;
   const int value = d->value_of[member], output = (int)d->fusion.output_count++;
   bool is_taken = value < LZ_FUSION_MAX_INPUTS;
@@ -173,6 +187,11 @@ static void add_output(builder *d, int member) {
   d->output_values[output] = is_taken ? add_instruction(d, LZ_FUSION_COPY, value, value, value) : value;
   d->output_elements[output] = lz_fusion_element(x);
   d->output_types[output] = *x->type;
+  if (d->members->block_sums[member]) {
+    d->output_elements[output] = LZ_ELEMENT_BLOCK_SUM;
+    d->output_types[output] = LZ_FLOATS(LZ_SHAPE(lz_ceil_div(lz_count(x), LZ_FUSION_BLOCK)));
+  }
+  return output;
 }
 
 // A temporary's slot is free again for the instruction that reads it last.
@@ -222,14 +241,17 @@ void lz_place_fusion(lz_rewriter *rewriter, const lz_fusion_nodes *members) {
   d.buffer_count = 0;
   const int count = members->count;
   for (int i = 0; i < count; i++) d.value_of[i] = write_member(&d, i);
+  int own_output[MAX_NODES] = {0};
   for (int i = 0; i < count; i++) {
     const bool is_read_outside = rewriter->uses[members->nodes[i]->results->id] > d.reads_inside[i];
-    if (is_read_outside && find_output(&d, i) == NONE) add_output(&d, i);
+    if (members->block_sums[i] || (is_read_outside && find_output(&d, i) == NONE))
+      own_output[i] = add_output(&d, i);
   }
   give_slots(&d);
   lz_value results = add_call(&d);
   for (int i = 0; !rewriter->graph->error && i < count; i++) {
     lz_value x = members->nodes[i]->results;
+    if (members->block_sums[i]) *members->block_sums[i] = results + own_output[i];
     // Also if only a reshape reads it, because later views look through that.
     const int output = find_output(&d, i);
     if (output != NONE) rewriter->mapped[x->id] = lz_reshape(results + output, lz_shape_of(x));

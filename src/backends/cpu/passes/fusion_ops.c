@@ -7,13 +7,13 @@
 
 enum { NONE = -1 };
 
-lz_element lz_fusion_element(lz_value x) {
+lz_element lz_element_of(lz_dtype dtype) {
   static const lz_element elements[LZ_DTYPE_COUNT] = {
       [LZ_BOOL] = LZ_ELEMENT_BOOL, [LZ_U8] = LZ_ELEMENT_U8,    [LZ_I8] = LZ_ELEMENT_I8,
       [LZ_U16] = LZ_ELEMENT_U16,   [LZ_I16] = LZ_ELEMENT_I16,  [LZ_U32] = LZ_ELEMENT_WORD,
       [LZ_I32] = LZ_ELEMENT_WORD,  [LZ_I64] = LZ_ELEMENT_I64,  [LZ_BF16] = LZ_ELEMENT_BF16,
       [LZ_F16] = LZ_ELEMENT_F16,   [LZ_F32] = LZ_ELEMENT_WORD, [LZ_F64] = LZ_ELEMENT_F64};
-  return elements[lz_dtype_of(x)];
+  return elements[dtype];
 }
 
 lz_element lz_fusion_operand_element(const lz_node *node, lz_value operand) {

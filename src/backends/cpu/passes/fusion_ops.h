@@ -17,6 +17,7 @@ lz_fused_node lz_fusion_translate(const lz_node *node, bool reads_member);
 // How that node reads an operand from outside the fusion.
 lz_element lz_fusion_operand_element(const lz_node *node, lz_value operand);
 // How a value of any type that a fusion computes is stored.
-lz_element lz_fusion_element(lz_value x);
+lz_element lz_element_of(lz_dtype dtype);
+static inline lz_element lz_fusion_element(lz_value x) { return lz_element_of(lz_dtype_of(x)); }
 
 #endif  // LZ_BACKENDS_CPU_PASSES_FUSION_OPS_H_

@@ -43,7 +43,7 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
   }
   if (lz_place_quantized_kernel(node, operands, out_results)) return true;
   if (kernels_take(node) && (lz_place_image_kernel(rewriter, node, operands, out_results) ||
-                             lz_place_attention(node, operands, out_results) ||
+                             lz_place_attention(rewriter, node, operands, out_results) ||
                              lz_place_row_kernel(rewriter, node, operands, out_results) ||
                              lz_place_volume_kernel(rewriter, node, operands, out_results) ||
                              lz_place_matrix_kernel(rewriter, node, operands, out_results))) {

@@ -60,13 +60,15 @@ lz_value lz_channels_first(lz_rewriter *rewriter, lz_value x);
 bool lz_is_sinking(const lz_rewriter *rewriter, lz_value x);
 lz_shape lz_channels_last_shape(lz_shape shape);
 
+bool lz_rewrite_idiom(const lz_node *node, const lz_value *operands, lz_value *out_results);
 LZ_MUST_USE lz_status lz_simplify_for_kernels(const lz_program *source, lz_program **out_program);
 
 // ---- Choosing kernels, with an lz_image_marks as the context ----
 
 bool lz_place_image_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                            lz_value *out_results);
-bool lz_place_attention(const lz_node *node, const lz_value *operands, lz_value *out_results);
+bool lz_place_attention(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
+                        lz_value *out_results);
 bool lz_place_volume_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
 // NULL if the kernel cannot take it.

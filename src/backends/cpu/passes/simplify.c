@@ -157,7 +157,7 @@ static bool simplify(lz_rewriter *rewriter, const lz_node *node, const lz_value 
   } else if (node->prim == LZ_ADD && lz_rank(result) == 2 && lz_dtype_of(result) == LZ_F32) {
     *out_results = join_gemms(rewriter, node, operands);
   }
-  return *out_results != NULL;
+  return *out_results != NULL || lz_rewrite_idiom(node, operands, out_results);
 }
 
 lz_status lz_simplify_for_kernels(const lz_program *source, lz_program **out_program) {

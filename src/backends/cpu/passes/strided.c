@@ -57,13 +57,19 @@ lz_strided lz_strided_follow(const lz_strided *from, lz_value x) {
   return to;
 }
 
-static lz_strided trace(lz_value x, int casts) {
+lz_value lz_before_widening(lz_value x) {
+  const bool widens = x->node->prim == LZ_CONVERT && lz_dtype_of(x) == LZ_F32 &&
+                      lz_dtype_widen(lz_dtype_of(x->node->operands[0])) == LZ_F32;
+  return widens ? x->node->operands[0] : x;
+}
+
+static lz_strided trace(lz_value x, int casts, bool only_widening) {
   lz_value chain[MAX_CHAIN];
   int length = 0;
   for (; length < MAX_CHAIN; x = x->node->operands[0]) {
     if (lz_only_rearranges(x->node)) {
       chain[length++] = x;
-    } else if (x->node->prim != LZ_CONVERT || casts-- == 0) {
+    } else if (x->node->prim != LZ_CONVERT || casts-- == 0 || (only_widening && lz_before_widening(x) == x)) {
       break;
     }
   }
@@ -72,6 +78,8 @@ static lz_strided trace(lz_value x, int casts) {
   return view;
 }
 
-lz_strided lz_strided_trace(lz_value x) { return trace(x, 0); }
+lz_strided lz_strided_trace(lz_value x) { return trace(x, 0, false); }
 
-lz_strided lz_strided_trace_past_cast(lz_value x) { return trace(x, 1); }
+lz_strided lz_strided_trace_past_cast(lz_value x) { return trace(x, 1, false); }
+
+lz_strided lz_strided_trace_widened(lz_value x) { return trace(x, 1, true); }

@@ -20,5 +20,9 @@ lz_strided lz_strided_follow(const lz_strided *from, lz_value x);
 lz_strided lz_strided_trace(lz_value x);
 // And through one cast among them, so the base may have another dtype.
 lz_strided lz_strided_trace_past_cast(lz_value x);
+// The same if the cast is from a 16-bit float to float32.
+lz_strided lz_strided_trace_widened(lz_value x);
+// The operand of such a cast, or else `x`.
+lz_value lz_before_widening(lz_value x);
 
 #endif  // LZ_BACKENDS_CPU_PASSES_STRIDED_H_

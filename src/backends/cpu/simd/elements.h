@@ -23,8 +23,17 @@ LZ_INLINE lz_ivec lz_vec_to_int(lz_vec x) {
 
 // To the nearest, and on a tie to even.
 LZ_INLINE lz_vec lz_vec_round_to_bf16(lz_vec x) {
+#if defined(LZ_VEC_AVX512)
+  const __m512i bits = (__m512i)x, below_half = (__m512i)((lz_uvec)x + 0x7FFF);
+  const __m512i carried = _mm512_mask_add_epi32(
+      below_half, _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000)), bits, _mm512_set1_epi32(0x8000));
+  return (lz_vec)_mm512_mask_and_epi32((__m512i)lz_vec_splat(NAN),
+                                       _mm512_cmp_ps_mask((__m512)x, (__m512)x, _CMP_ORD_Q), carried,
+                                       _mm512_set1_epi32(-0x10000));
+#else
   const lz_uvec bits = (lz_uvec)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
   return lz_vec_select(lz_vec_is_nan(x), lz_vec_splat(NAN), (lz_vec)rounded);
+#endif
 }
 
 enum { LZ_F16_REBIAS = (127 - 15) << 23 };
@@ -119,6 +128,15 @@ LZ_INLINE lz_vec lz_element_positions(lz_element element, int64_t at, int64_t st
 LZ_INLINE lz_vec lz_element_load(const void *buffer, lz_element element, int64_t at) {
   const char *from = (const char *)buffer + at * lz_element_bytes(element);
 #define LZ_LANES_OF(type) (*(type *)memcpy(&(type){0}, from, sizeof(type)))
+  // GCC would widen each half of the lanes by itself.
+#if defined(LZ_VEC_AVX512)
+  if (element == LZ_ELEMENT_BF16) return (lz_vec)((lz_uvec)_mm512_cvtepu16_epi32(LZ_LANES_OF(__m256i)) << 16);
+  if (element == LZ_ELEMENT_BOOL) return (lz_vec)_mm512_cvtepi8_epi32((__m128i)(LZ_LANES_OF(lz_i8vec) != 0));
+#elif defined(LZ_VEC_AVX2)
+  if (element == LZ_ELEMENT_BF16) return (lz_vec)((lz_uvec)_mm256_cvtepu16_epi32(LZ_LANES_OF(__m128i)) << 16);
+  if (element == LZ_ELEMENT_BOOL)
+    return (lz_vec)((lz_ivec)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(LZ_LANES_OF(int64_t))) > 0);
+#endif
   switch (element) {
     case LZ_ELEMENT_BF16: return (lz_vec)(__builtin_convertvector(LZ_LANES_OF(lz_u16vec), lz_uvec) << 16);
     case LZ_ELEMENT_BOOL:
@@ -144,6 +162,14 @@ LZ_INLINE lz_vec lz_element_load(const void *buffer, lz_element element, int64_t
 
 #undef LZ_WIDEN
 
+LZ_INLINE lz_u16vec lz_vec_low_halves(lz_uvec bits) {
+#if defined(LZ_VEC_AVX512)
+  return (lz_u16vec)_mm512_cvtepi32_epi16((__m512i)bits);
+#else
+  return __builtin_convertvector(bits, lz_u16vec);
+#endif
+}
+
 // The first `count` lanes, which hold values of the element's type.
 LZ_INLINE void lz_element_store(lz_vec v, lz_element element, void *buffer, int64_t at, int64_t count) {
   char *to = (char *)buffer + at * lz_element_bytes(element);
@@ -158,8 +184,7 @@ LZ_INLINE void lz_element_store(lz_vec v, lz_element element, void *buffer, int6
     const lz_dvec wide = LZ_TO_DOUBLES(v);
     memcpy(to, &wide, bytes);
   } else if (lz_element_bytes(element) == 2) {
-    const lz_u16vec halves =
-        element == LZ_ELEMENT_F16 ? lz_vec_to_f16(v) : __builtin_convertvector(bits, lz_u16vec);
+    const lz_u16vec halves = element == LZ_ELEMENT_F16 ? lz_vec_to_f16(v) : lz_vec_low_halves(bits);
     memcpy(to, &halves, bytes);
   } else {
     lz_u8vec narrow = __builtin_convertvector(__builtin_convertvector(bits, lz_u16vec), lz_u8vec);

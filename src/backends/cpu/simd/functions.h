@@ -19,6 +19,27 @@ LZ_INLINE lz_vec lz_vec_abs(lz_vec x) { return (lz_vec)((lz_ivec)x & INT32_MAX);
 LZ_INLINE lz_vec lz_vec_max(lz_vec a, lz_vec b) { return lz_vec_select((a > b) | lz_vec_is_nan(a), a, b); }
 LZ_INLINE lz_vec lz_vec_min(lz_vec a, lz_vec b) { return lz_vec_select((a < b) | lz_vec_is_nan(a), a, b); }
 
+// These two are cheaper, and give `b` if either is NaN.
+LZ_INLINE lz_vec lz_vec_larger(lz_vec a, lz_vec b) {
+#if defined(LZ_VEC_AVX512)
+  return (lz_vec)_mm512_max_ps((__m512)a, (__m512)b);
+#elif defined(LZ_VEC_AVX2)
+  return (lz_vec)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+  return lz_vec_select(a > b, a, b);
+#endif
+}
+
+LZ_INLINE lz_vec lz_vec_smaller(lz_vec a, lz_vec b) {
+#if defined(LZ_VEC_AVX512)
+  return (lz_vec)_mm512_min_ps((__m512)a, (__m512)b);
+#elif defined(LZ_VEC_AVX2)
+  return (lz_vec)_mm256_min_ps((__m256)a, (__m256)b);
+#else
+  return lz_vec_select(a < b, a, b);
+#endif
+}
+
 LZ_INLINE lz_vec lz_vec_with_sign_of(lz_vec magnitude, lz_vec x) {
   return (lz_vec)((lz_ivec)magnitude | ((lz_ivec)x & INT32_MIN));
 }
@@ -63,6 +84,7 @@ LZ_INLINE lz_vec lz_vec_horner(lz_vec x, const float *coefficients, int count) {
 typedef struct {
   lz_ivec n;
   lz_vec fraction;
+  lz_vec whole;  // n as a float.
 } lz_vec_power;
 
 LZ_INLINE lz_vec_power lz_vec_split_exp(lz_vec x) {
@@ -71,21 +93,15 @@ LZ_INLINE lz_vec_power lz_vec_split_exp(lz_vec x) {
   // ln 2 in two parts, the first so short that its product with n is exact.
   const lz_vec r = x - n * 0.693359375F + n * 2.12194440e-4F;
   const lz_vec tail = LZ_POLYNOMIAL(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
-  return (lz_vec_power){(lz_ivec)((lz_uvec)shifted - (lz_uvec)magic), tail * r * r + r};
+  return (lz_vec_power){(lz_ivec)((lz_uvec)shifted - (lz_uvec)magic), tail * r * r + r, n};
 }
 
 // For n from -126 to 127.
 LZ_INLINE lz_vec lz_vec_two_to(lz_ivec n) { return (lz_vec)(((lz_uvec)n + 127) << 23); }
 
-// Cheaper, for x up to 88. Results too small to be normal are zero.
-LZ_INLINE lz_vec lz_vec_bounded_exp(lz_vec x) {
-  const lz_ivec vanishes = x < -87.0F;
-  const lz_vec_power e = lz_vec_split_exp(lz_vec_select(vanishes, (lz_vec){0}, x));
-  return lz_vec_select(vanishes, (lz_vec){0}, (e.fraction + 1) * lz_vec_two_to(e.n));
-}
-
+// Keeps NaN.
 LZ_INLINE lz_vec lz_vec_clamp(lz_vec x, float low, float high) {
-  return lz_vec_select(x < low, lz_vec_splat(low), lz_vec_select(x > high, lz_vec_splat(high), x));
+  return lz_vec_larger(lz_vec_splat(low), lz_vec_smaller(lz_vec_splat(high), x));
 }
 
 // In two factors, so that a result can overflow or underflow.
@@ -93,10 +109,33 @@ LZ_INLINE lz_vec lz_vec_scale(lz_vec x, lz_ivec n) {
   return x * lz_vec_two_to(n >> 1) * lz_vec_two_to(n - (n >> 1));
 }
 
+#if defined(LZ_VEC_AVX512)
+// e^x for x up to 89, and zero below `least`. One instruction scales, and ignores the lanes that vanish.
+LZ_INLINE lz_vec lz_vec_exp_from(lz_vec x, float least) {
+  const lz_vec_power e = lz_vec_split_exp(x);
+  const __mmask16 stays = _mm512_cmp_ps_mask((__m512)x, _mm512_set1_ps(least), _CMP_NLT_UQ);
+  return (lz_vec)_mm512_maskz_scalef_ps(stays, (__m512)(e.fraction + 1), (__m512)e.whole);
+}
+#endif
+
+// Cheaper, for x up to 88. Results too small to be normal are zero.
+LZ_INLINE lz_vec lz_vec_bounded_exp(lz_vec x) {
+#if defined(LZ_VEC_AVX512)
+  return lz_vec_exp_from(x, -87);
+#else
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_larger(lz_vec_splat(-87), x));
+  return lz_vec_select(x < -87.0F, (lz_vec){0}, (e.fraction + 1) * lz_vec_two_to(e.n));
+#endif
+}
+
 // Masked scores are common, and reaching their zero by underflow is slow on Intel's processors.
 LZ_INLINE lz_vec lz_vec_exp(lz_vec x) {
+#if defined(LZ_VEC_AVX512)
+  return lz_vec_exp_from(lz_vec_smaller(lz_vec_splat(89), x), -104);
+#else
   const lz_vec_power e = lz_vec_split_exp(lz_vec_clamp(x, -104, 89));
   return lz_vec_scale(lz_vec_select(x < -104.0F, (lz_vec){0}, e.fraction + 1), e.n);
+#endif
 }
 
 LZ_INLINE lz_vec lz_vec_expm1(lz_vec x) {
@@ -139,14 +178,50 @@ LZ_INLINE lz_vec lz_vec_tanh(lz_vec x) {
   const lz_vec size = lz_vec_abs(x), square = x * x;
   const lz_vec series =
       LZ_POLYNOMIAL(square, -0.00571703678F, 0.0206505787F, -0.0537434965F, 0.133314908F, -0.333332837F);
-  const lz_vec_power e = lz_vec_split_exp(lz_vec_select(size > 10.0F, lz_vec_splat(20), 2 * size));
+  const lz_vec_power e = lz_vec_split_exp(lz_vec_smaller(lz_vec_splat(20), 2 * size));
   const lz_vec far = 1 - 2 / ((e.fraction + 1) * lz_vec_two_to(e.n) + 1);
   return lz_vec_with_sign_of(lz_vec_select(size < 0.625F, series * square * size + size, far), x);
 }
 
+// Both ways give exactly 1 beyond LZ_LEVEL_ERF.
+#if defined(LZ_VEC_AVX512)
+// A polynomial about the nearest of 16 points, whose coefficients are each one permutation away.
+LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
+  static const float coefficients[6][LZ_LANES] = {
+      {0.11606925F, 0.0761994123F, -0.000766908692F, -0.0589252524F, -0.0657818913F, -0.037042208F,
+       -0.0051571792F, 0.0109058507F, 0.0124378148F, 0.00807426684F, 0.00383189856F, 0.00143125479F,
+       0.000434511981F, 0.000109167166F, 2.29506859e-05F, 0},
+      {-0.00126426492F, 0.131874099F, 0.18228142F, 0.137000874F, 0.0483020693F, -0.0221949015F,
+       -0.0488478243F, -0.0428094566F, -0.02627418F, -0.0123580666F, -0.00497905491F, -0.00157858559F,
+       -0.000473274966F, 0.000195779488F, 0.000234896448F, 0},
+      {-0.375984639F, -0.301047772F, -0.123560429F, 0.053805761F, 0.152986988F, 0.162942186F, 0.12102738F,
+       0.0701111183F, 0.0330379121F, 0.012929772F, 0.00425329199F, 0.00118495431F, 0.000281030603F,
+       5.69466356e-05F, 9.88597185e-06F, 0},
+      {-5.60866874e-06F, -0.279297501F, -0.452041239F, -0.476501286F, -0.387712538F, -0.256823152F,
+       -0.141824692F, -0.0661275089F, -0.0262269564F, -0.0088950051F, -0.00258174492F, -0.000645242224F,
+       -0.000137661656F, -3.2293603e-05F, -9.81541689e-06F, 0},
+      {1.12837923F, 1.05150831F, 0.850914001F, 0.597962379F, 0.364902914F, 0.193373084F, 0.088987723F,
+       0.0355614461F, 0.0123408195F, 0.00371898105F, 0.000973238493F, 0.000221171998F, 4.36472255e-05F,
+       7.479955e-06F, 1.11315956e-06F, 0},
+      {0, 0.292823225F, 0.547528446F, 0.740236998F, 0.867058277F, 0.939653337F, 0.975797713F, 0.99145031F,
+       0.997345984F, 0.999277413F, 0.999827683F, 0.999964058F, 0.999993443F, 0.999998987F, 0.999999881F, 1},
+  };
+  const float spacing = 17.0F / 64;
+  const lz_vec size = lz_vec_smaller(lz_vec_splat(4), lz_vec_abs(x)),
+               shifted = size * (1 / spacing) + 0x1.8p23F;
+  const lz_vec offset = size - (shifted - 0x1.8p23F) * spacing;
+  lz_vec sum = {0};
+  LZ_UNROLL for (int i = 0; i < 6; i++) {
+    const lz_vec term = (lz_vec)_mm512_permutexvar_ps((__m512i)shifted, _mm512_loadu_ps(coefficients[i]));
+    sum = i ? sum * offset + term : term;
+  }
+  return lz_vec_with_sign_of(sum, x);
+}
+#else
 // From 1 on, the polynomial is the logarithm of erfc.
 LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
-  const lz_vec magnitude = lz_vec_abs(x), size = lz_vec_select(magnitude > 4.0F, lz_vec_splat(4), magnitude);
+  const lz_vec magnitude = lz_vec_abs(x),
+               size = lz_vec_select(magnitude > LZ_LEVEL_ERF, lz_vec_splat(4), magnitude);
   const lz_vec near = LZ_POLYNOMIAL(size * size, 7.8891193e-05F, -0.000802084105F, 0.00518953521F,
                                     -0.0268544443F, 0.112836003F, -0.37612626F, 0.128379166F);
   const lz_vec_power e =
@@ -155,6 +230,7 @@ LZ_INLINE lz_vec lz_vec_erf(lz_vec x) {
   const lz_vec far = 1 - (e.fraction + 1) * lz_vec_two_to(e.n);
   return lz_vec_with_sign_of(lz_vec_select(size < 1.0F, near * size + size, far), x);
 }
+#endif
 
 // sin(x + quarters * pi / 2). Whole quarter turns are taken off in float64, with pi / 2 in two parts, the
 // first so short that its product with up to 2^20 of them is exact.

@@ -214,11 +214,21 @@ LZ_INLINE void write_run(const float *block, lz_element element, void *buffer, i
   if (i < count) lz_element_store(lz_vec_load(block + i), element, buffer, at + i, count - i);
 }
 
+LZ_INLINE float sum_of_block(const float *block, int64_t count) {
+  lz_vec sums[4] = {0};
+  int64_t i = 0;
+  for (; i + 4 * LZ_LANES <= count; i += 4 * LZ_LANES)
+    LZ_UNROLL for (int j = 0; j < 4; j++) sums[j] += lz_vec_load(block + i + j * LZ_LANES);
+  for (; i < count; i += LZ_LANES) sums[0] += lz_vec_load_first(block + i, count - i);
+  return lz_vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 static void write_block(const float *block, lz_element element, void *buffer, int64_t at, int64_t count) {
 #define WRITE(NAME, ...) \
   case LZ_ELEMENT_##NAME: write_run(block, LZ_ELEMENT_##NAME, buffer, at, count); break;
   switch (element) {
     LZ_STORED_ELEMENTS(WRITE)
+    case LZ_ELEMENT_BLOCK_SUM: ((float *)buffer)[at / LZ_FUSION_BLOCK] = sum_of_block(block, count); break;
     default: break;
   }
 }

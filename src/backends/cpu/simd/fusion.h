@@ -21,6 +21,9 @@ enum {
   LZ_FUSION_SPARE = 16,  // Floats after each slot's block.
 };
 
+// ERF is exactly 1 beyond this.
+#define LZ_LEVEL_ERF 3.9F
+
 // X(NAME, the result from the vectors a, b and c). The first two are also i and j as signed integers, and u
 // and v as unsigned ones. Only simd/fusion.c expands the result.
 #define LZ_FUSION_OPS(X) \
@@ -116,7 +119,11 @@ typedef enum { LZ_FUSION_OPS(LZ_FUSION_ENUMERATOR) LZ_FUSION_OP_COUNT } lz_fusio
   X(POSITION_AS_FLOAT, 0)
 
 #define LZ_ELEMENT_ENUMERATOR(NAME, ...) LZ_ELEMENT_##NAME,
-typedef enum { LZ_ELEMENTS(LZ_ELEMENT_ENUMERATOR) } lz_element;
+typedef enum {
+  LZ_ELEMENTS(LZ_ELEMENT_ENUMERATOR)
+  // Only written: for each LZ_FUSION_BLOCK elements, their sum as one float32.
+  LZ_ELEMENT_BLOCK_SUM
+} lz_element;
 #undef LZ_ELEMENT_ENUMERATOR
 
 // The elements in row-major order of `size`. Outermost first; unused dimensions come first, with size 1.
@@ -169,8 +176,9 @@ static inline int64_t lz_fusion_slot_floats(const lz_fusion *fusion) {
   return (whole_vectors < LZ_FUSION_BLOCK ? whole_vectors : LZ_FUSION_BLOCK) + LZ_FUSION_SPARE;
 }
 
-// Computes elements [first, end). An output may be the very buffer of an input with elements of its size that
-// is read in order, if no instruction after the one that writes it reads that input.
+// Computes elements [first, end), from the start of a block. An output may be the very buffer of an input
+// with elements of its size that is read in order, if no instruction after the one that writes it reads that
+// input.
 typedef struct {
   const lz_fusion *fusion;
   void *const *buffers, *const *outputs;

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "backends/cpu/simd/attention.h"
 #include "backends/cpu/simd/bytes.h"
 #include "backends/cpu/simd/fusion.h"
 #include "backends/cpu/simd/layers.h"
@@ -232,17 +233,6 @@ typedef struct {
   float *sum;
 } lz_channel_dot_args;
 
-// One query's attention scores, s = scale * scores + bias. Keys from `visible` on are masked.
-typedef struct {
-  int64_t count, visible;
-  float *scores;      // Becomes the probabilities. Like `gradients`, it has room for whole vectors.
-  const float *bias;  // Optional.
-  float scale;
-  // Backward only: the gradients of the probabilities become those of `scores`.
-  float *gradients;
-  float log_sum_exp, output_dot_gradient;
-} lz_softmax_row_args;
-
 // X(result, name, argument type)
 #define LZ_SIMD_ROUTINES(X) \
   X(void, multiply, lz_multiply_args) \
@@ -276,8 +266,11 @@ typedef struct {
   X(void, depthwise_row, lz_window_row_args) \
   X(void, overlap_row, lz_window_row_args) /* each source pixel is [taps, channels] */ \
   X(void, channel_dot, lz_channel_dot_args) \
-  X(float, softmax_row, lz_softmax_row_args) /* the log-sum-exp; 0 if every score is -inf */ \
-  X(void, softmax_row_gradient, lz_softmax_row_args)
+  X(bool, widen_stored, lz_stored_rows_args) /* all bounded? */ \
+  X(void, narrow_to_stored, lz_stored_rows_args) \
+  X(void, key_scores, lz_key_scores_args) \
+  X(void, softmax_block, lz_softmax_block_args) \
+  X(void, softmax_block_gradient, lz_softmax_block_args)
 
 typedef struct {
   const char *name;

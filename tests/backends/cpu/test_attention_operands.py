@@ -1,0 +1,70 @@
+"""The CPU's attention reads keys, values and masks as and where they are stored."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import assert_matches_cpu, randn
+
+import lazuli.runtime
+
+pytestmark = pytest.mark.backends("executor")
+
+
+def expanded(x, group):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, group, length, width).reshape(batch, -1, length, width)
+
+
+SHARING = {
+    "enable_gqa": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),
+    "expand": lambda q, k, v, mask: F.scaled_dot_product_attention(q, expanded(k, 3), expanded(v, 3), mask),
+}
+
+
+def operands(batch, queries, dtype):
+    cache = [randn(batch, 2, 90, 16, dtype=dtype) for _ in range(2)]
+    mask = torch.arange(70) < torch.randint(1, 70, (batch, 1, queries, 1))
+    return randn(batch, queries, 6, 16, dtype=dtype).transpose(1, 2), *cache, mask
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("batch", "queries"), [(1, 1), (2, 1), (2, 20)])
+@pytest.mark.parametrize("attend", SHARING.values(), ids=SHARING)
+def test_part_of_a_shared_cache_is_one_instruction(attend, batch, queries, dtype):
+    def step(q, k, v, mask):
+        return attend(q, k[:, :, :70], v[:, :, :70], mask).transpose(1, 2).flatten(2)
+
+    given = operands(batch, queries, dtype)
+    assert_matches_cpu(step, *given)
+    text = lazuli.runtime.stablehlo([step(*(x.to("xla") for x in given))], tuned=True)
+    assert re.findall(r"= (\w+)\(.*\[.+\]", text) == ["lazuli_attention"]
+
+
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda k, v: (k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1)),
+        lambda k, v: (k.repeat_interleave(3, 1), v.repeat(1, 3, 1, 1)),
+        lambda k, v: (expanded(k, 3), v[:, :1].expand(-1, 6, -1, -1)),
+        lambda k, v: (k.repeat_interleave(3, 2).view(2, 6, 90, 16), expanded(v, 3)),
+    ],
+)
+def test_other_repetitions_and_gradients(repeat):
+    q, k, v, _ = operands(2, 3, torch.float32)
+    assert_matches_cpu(
+        lambda q, k, v: F.scaled_dot_product_attention(q, *repeat(k, v)),
+        *(x.requires_grad_() for x in (q, k, v)),
+    )
+
+
+@pytest.mark.parametrize("spoiled", [1, 2])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_nan_under_a_mask_shows(queries, spoiled):
+    given = [randn(1, 2, length, 16) for length in (queries, 200, 200)]
+    given[spoiled][0, 1, 150, 3] = torch.nan
+    mask = (torch.arange(200) < 30)[None]
+    result = F.scaled_dot_product_attention(*(x.to("xla") for x in (*given, mask))).cpu()
+    assert result[0, 0].isfinite().all()
+    assert result[0, 1, :, 3].isnan().all()
