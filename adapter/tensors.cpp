@@ -104,6 +104,21 @@ at::Tensor to_host(const at::Tensor &tensor) {
   return host;
 }
 
+// PyTorch's threads spin for milliseconds after a parallel copy, on cores that the step needs. So a batch is
+// converted in pieces that are too small to wake them.
+at::Tensor staged(const at::Tensor &self, const at::Tensor &host) {
+  constexpr int64_t kPiece = 16384, kMostInPieces = 4 << 20;
+  const at::Tensor staging = staging_tensor(self);
+  const int64_t count = host.numel();
+  if (count <= kPiece || count > kMostInPieces || host.sizes() != staging.sizes() || !host.is_cpu() ||
+      host.layout() != at::kStrided || !host.is_contiguous() || !staging.is_contiguous())
+    return staging.copy_(host);
+  const at::Tensor from = host.view(-1), to = staging.view(-1);
+  for (int64_t first = 0; first < count; first += kPiece)
+    to.slice(0, first, first + kPiece).copy_(from.slice(0, first, first + kPiece));
+  return staging;
+}
+
 // Uploads each repeated element once, so that filling a slice from the host does not depend on its size.
 bool broadcast_on_device(const at::Tensor &self, const at::Tensor &host) {
   if (!host.is_cpu() || host._is_zerotensor() || !at::is_expandable_to(host.sizes(), self.sizes()))
@@ -263,7 +278,7 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blockin
   }
   if (broadcast_on_device(self, source)) return self;
   const at::Tensor host = source.is_xla() && !source._is_zerotensor() ? to_host(source) : source;
-  upload(self, needs_no_staging(host, self) ? host : staging_tensor(self).copy_(host));
+  upload(self, needs_no_staging(host, self) ? host : staged(self, host));
   return self;
 }
 

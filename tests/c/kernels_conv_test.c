@@ -10,6 +10,7 @@ typedef struct {
   int64_t x_count, y_count, filter_count;
   float *x, *dy, *filters;
   exact *y, *dx, *dfilters;
+  const void *narrow_filters;  // The same values, or NULL.
 } problem;
 
 // One tap on one pixel, for all three results. `x_at` is negative in the padding, which holds zeros.
@@ -70,6 +71,9 @@ static problem solve(lz_convolution conv, data kind) {
     clear_some(p.x, p.x_count, conv.in_channels, w->batch);
     clear_some(p.dy, p.y_count, conv.out_channels, w->batch);
   }
+  if (kind != SUBNORMAL_FILTERS && kind != SUBNORMAL_IMAGES && conv.in_channels > conv.groups && one_in(3))
+    p.narrow_filters = narrow_weights(p.conv.filter_element = one_in(2) ? LZ_ELEMENT_BF16 : LZ_ELEMENT_F16,
+                                      p.filters, p.filter_count);
   p.y = exact_zeros(p.y_count);
   p.dx = exact_zeros(p.x_count);
   p.dfilters = exact_zeros(p.filter_count);
@@ -109,7 +113,8 @@ static void check_conv_on(const lz_cpu *cpu, lz_convolution conv, data kind) {
   const lz_epilogue forward = random_epilogue(conv.out_channels, p.y_count);
   float *y = stale_floats(p.y_count);
   for (int64_t i = 0; i < p.y_count; i++) exact_finish(&p.y[i], &forward, i % conv.out_channels, i);
-  CHECK(lz_convolution_forward(cpu, &conv, p.x, p.filters, &forward, y));
+  CHECK(lz_convolution_forward(cpu, &p.conv, p.x, p.narrow_filters ? p.narrow_filters : p.filters, &forward,
+                               y));
   check_near("y", y, p.y, p.y_count, roundings);
 
   const lz_epilogue backward = random_epilogue(conv.in_channels, p.x_count);

@@ -4,7 +4,7 @@
 
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/transpose.h"
-#include "backends/cpu/reference/half.h"
+
 #include "kernels_support.h"
 
 // Row-major or column-major, perhaps with gaps.
@@ -21,24 +21,6 @@ static int64_t offset_in(const lz_matrix_layout *layout, int64_t batch, int64_t 
   return batch * layout->batch.stride[2] + row * layout->rows.stride[2] + col * layout->cols.stride[2];
 }
 
-// Gives the GEMM its `b` in some width, and leaves in `values` what that holds.
-static void narrow_weights(lz_gemm *gemm, float *values, int64_t count) {
-  static const lz_element elements[] = {LZ_ELEMENT_BF16, LZ_ELEMENT_F16, LZ_ELEMENT_I8};
-  gemm->b_element = elements[random_int(0, 2)];
-  void *narrow = test_alloc(count, (size_t)lz_weight_bytes(gemm->b_element, false));
-  gemm->b = narrow;
-  if (one_in(4)) spoil(values, count);
-  for (int64_t i = 0; i < count; i++) {
-    if (gemm->b_element == LZ_ELEMENT_I8) {
-      values[i] = ((int8_t *)narrow)[i] = (int8_t)random_int(-128, 127);
-    } else if (gemm->b_element == LZ_ELEMENT_BF16) {
-      values[i] = lz_widen_BF16(((uint16_t *)narrow)[i] = lz_narrow_BF16(values[i]));
-    } else {
-      values[i] = lz_widen_F16(((uint16_t *)narrow)[i] = lz_narrow_F16(values[i]));
-    }
-  }
-}
-
 static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t depth, int64_t cols) {
   int64_t a_count = 0, b_count = 0, c_count = 0;
   lz_gemm p = {.a_layout = random_layout(batch, rows, depth, &a_count), .epilogue_batch_stride = cols};
@@ -52,7 +34,9 @@ static void check_gemm(const lz_cpu *cpu, int64_t batch, int64_t rows, int64_t d
     make_subnormal(a, a_count);
     for (int64_t i = 0; i < b_count; i++) b[i] *= 0x1p127F;
   } else if (one_in(2)) {
-    narrow_weights(&p, b, b_count);
+    static const lz_element elements[] = {LZ_ELEMENT_BF16, LZ_ELEMENT_F16, LZ_ELEMENT_I8};
+    if (one_in(4)) spoil(b, b_count);
+    p.b = narrow_weights(p.b_element = elements[random_int(0, 2)], b, b_count);
   }
   p.a = a;
   p.c = stale_floats(c_count);

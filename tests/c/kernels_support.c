@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/reference/half.h"
+
 extern const lz_simd lz_simd_table_like_avx512, lz_simd_table_like_other;
 
 static uint64_t state;
@@ -114,6 +116,20 @@ void spoil(float *values, int64_t count) {
     const int64_t at = random_int(0, count - 1);
     values[at] = specials[random_int(0, 2)];
   }
+}
+
+void *narrow_weights(lz_element element, float *values, int64_t count) {
+  void *narrow = test_alloc(count, (size_t)lz_weight_bytes(element, false));
+  for (int64_t i = 0; i < count; i++) {
+    if (element == LZ_ELEMENT_I8) {
+      values[i] = ((int8_t *)narrow)[i] = (int8_t)random_int(-128, 127);
+    } else if (element == LZ_ELEMENT_BF16) {
+      values[i] = lz_widen_BF16(((uint16_t *)narrow)[i] = lz_narrow_BF16(values[i]));
+    } else {
+      values[i] = lz_widen_F16(((uint16_t *)narrow)[i] = lz_narrow_F16(values[i]));
+    }
+  }
+  return narrow;
 }
 
 lz_epilogue random_epilogue(int64_t channels, int64_t count) {

@@ -22,6 +22,8 @@ float *awkward_floats(int64_t count);
 void make_subnormal(float *values, int64_t count);
 // Plants a NaN or an infinity or two.
 void spoil(float *values, int64_t count);
+// A copy as BF16, F16 or I8. `values` is left with the numbers that it holds.
+void *narrow_weights(lz_element element, float *values, int64_t count);
 lz_epilogue random_epilogue(int64_t channels, int64_t count);
 lz_sweep_axis random_sweep_axis(int64_t max_size);
 

@@ -23,7 +23,8 @@ static lz_cpu cpu_for(const lz_cpu *cpu, int64_t takes_pairs) {
 }
 
 static lz_convolution convolution_of(const lz_conv_params *p) {
-  return (lz_convolution){p->sweep, p->in_channels, p->out_channels, p->groups, LZ_CONV_FASTEST};
+  return (lz_convolution){p->sweep,  p->in_channels,  p->out_channels,
+                          p->groups, LZ_CONV_FASTEST, (lz_element)p->filter_element};
 }
 
 static bool conv(const lz_cpu *cpu, const lz_conv_params *p, void *const *in, void *const *out) {

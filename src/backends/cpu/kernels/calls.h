@@ -32,6 +32,7 @@ typedef struct {
   lz_sweep sweep;
   int64_t in_channels, out_channels, groups;
   int64_t takes_pairs;  // Then the summed dimension counts pairs, here and below.
+  int64_t filter_element;
 } lz_conv_params;
 
 typedef struct {

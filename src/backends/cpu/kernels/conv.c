@@ -89,7 +89,7 @@ static bool run_pass(const lz_conv_pass *pass) {
 }
 
 bool lz_convolution_forward(const lz_cpu *cpu, const lz_convolution *conv, const float *x,
-                            const float *filters, const lz_epilogue *epilogue, float *out_y) {
+                            const void *filters, const lz_epilogue *epilogue, float *out_y) {
   return run_pass(&(lz_conv_pass){cpu, conv, false, x, filters, epilogue, out_y});
 }
 

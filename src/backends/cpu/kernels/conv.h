@@ -17,13 +17,14 @@ typedef struct {
   lz_sweep sweep;
   int64_t in_channels, out_channels, groups;
   lz_conv_method method;
+  lz_element filter_element;  // As for lz_weight_bytes. Narrow only forward, and not depthwise.
 } lz_convolution;
 
 // Whether this processor runs it faster on pairs of bfloat16 (pairs.h), which rules Winograd out.
 bool lz_convolution_gains_from_pairs(const lz_convolution *conv);
 
 bool lz_convolution_forward(const lz_cpu *cpu, const lz_convolution *conv, const float *x,
-                            const float *filters, const lz_epilogue *epilogue, float *out_y);
+                            const void *filters, const lz_epilogue *epilogue, float *out_y);
 
 // This is also the transposed convolution of `dy`.
 bool lz_convolution_input_gradient(const lz_cpu *cpu, const lz_convolution *conv, const float *dy,

@@ -107,6 +107,7 @@ bool lz_conv_direct_forward(const lz_conv_pass *pass) {
                      lz_nest_of(w->batch * lz_sweep_out_pixels(w), conv->out_channels), lz_nest_of(out, 1)},
         .epilogue = *pass->epilogue,
         .epilogue_batch_stride = out,
+        .b_element = conv->filter_element,
     };
     done = lz_gemm_run(pass->cpu, &gemm);
   }
@@ -193,7 +194,7 @@ static bool run_phase(const lz_conv_pass *pass, const padded_images *dy, phase d
                     {dy->image_stride, dy->row_stride, dy->pixel_stride}},
                    {{out, down.taps, across.taps},
                     {1, -down.out_step * dy->row_stride, -across.out_step * dy->pixel_stride}}},
-      .b = pass->filters + (down.first_tap * w->across.taps + across.first_tap) * in,
+      .b = (const float *)pass->filters + (down.first_tap * w->across.taps + across.first_tap) * in,
       .b_layout = {lz_nest_of(groups, out * in * taps),
                    {{out, down.taps, across.taps},
                     {in * taps, down.tap_step * w->across.taps * in, across.tap_step * in}},

@@ -9,7 +9,8 @@ typedef struct {
   const lz_cpu *cpu;
   const lz_convolution *conv;
   bool backward;  // From dy to dx.
-  const float *source, *filters;
+  const float *source;
+  const void *filters;
   const lz_epilogue *epilogue;
   float *target;
 } lz_conv_pass;

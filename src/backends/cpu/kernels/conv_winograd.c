@@ -10,7 +10,7 @@
 #include "backends/cpu/kernels/winograd.h"
 
 enum {
-  MAX_SHARED_FILTERS = 256 * 256,  // 9 MiB once transformed.
+  MAX_SHARED_FILTERS = 128 * 192,  // 3.4 MiB once transformed.
   // A task that transforms its own filters needs more patches to pay for them, and so a shallower block.
   SHARED_PATCHES = 30,
   SHARED_DEPTH = 128,
@@ -31,6 +31,7 @@ typedef struct {
   lz_planes inputs, filters, outputs;          // Of one block; `filters` is one panel wide.
   float *shared_filters;                       // [depth block, panel] of `filters`, or NULL.
   _Atomic int64_t first_doubted, end_doubted;  // Images.
+  int64_t tap_offsets[9 * FILTER_ROWS], filter_offsets[LZ_MAX_PANEL];
 } plan;
 
 static void doubt(plan *p, int64_t first, int64_t end) {
@@ -42,6 +43,18 @@ static void doubt(plan *p, int64_t first, int64_t end) {
 
 static int64_t image_of(const plan *p, int64_t patch) {
   return patch / (p->target.patches_down * p->target.patches_across);
+}
+
+static int64_t filter_bytes(const plan *p) { return lz_weight_bytes(p->pass->conv->filter_element, false); }
+
+// The filters from `depth` source channels, starting at `from`, to a panel of target channels.
+static lz_runs filter_runs(const plan *p, int64_t from, int64_t to) {
+  const int64_t depth = lz_min64(p->block_depth, p->source.channels - from),
+                cols = lz_min64(p->simd->panel, p->target.channels - to);
+  const int64_t bytes = 9 * filter_bytes(p), stride = p->pass->conv->in_channels * bytes;
+  const char *filters = p->pass->filters;
+  return p->pass->backward ? (lz_runs){filters + from * stride + to * bytes, cols * bytes, stride, depth}
+                           : (lz_runs){filters + to * stride + from * bytes, depth * bytes, stride, cols};
 }
 
 // Transforms the filters from `depth` source channels, starting at `from`, to a panel of target channels.
@@ -60,8 +73,9 @@ static void transform_filters(plan *p, int64_t from, int64_t depth, int64_t to, 
         p->simd->transpose(&(lz_transpose_args){cols, 9, first, 9, taps + i * 9 * panel, panel});
       }
     } else {
-      const float *first = filters + to * filter_floats + 9 * (from + row);
-      p->simd->transpose(&(lz_transpose_args){cols, 9 * rows, first, filter_floats, taps, panel});
+      const char *first = (const char *)filters + (to * filter_floats + 9 * (from + row)) * filter_bytes(p);
+      p->simd->pack(&(lz_pack_args){9 * rows, cols, first, p->tap_offsets, p->filter_offsets, taps,
+                                    p->pass->conv->filter_element});
     }
     const int64_t zeros = p->simd->winograd_filter(&(lz_winograd_filter_args){
         rows, cols, panel, taps, out_planes + row * panel, p->filters.plane_stride, p->pass->backward});
@@ -132,7 +146,17 @@ static void convolve_task(void *context, int64_t task, float *scratch) {
       lz_planes part = outputs;
       part.data += col;
       gemm.cols = lz_round_up(lz_min64(step, channels - col), p->simd->lanes);
-      lz_planes_multiply(p->simd, gemm, &inputs, &filters, &part);
+      const bool ends_block = col + step >= channels,
+                 ends_task = ends_block && from + gemm.depth == p->source.channels;
+      lz_runs later[2] = {0};
+      if (!ends_task && !p->shared_filters) {
+        later[0] = ends_block ? filter_runs(p, from + gemm.depth, to) : filter_runs(p, from, to + col + step);
+      } else if (ends_task && p->channel_tasks == 1) {
+        later[0] = lz_patch_grid_rows(&p->target, p->pass->target, first, count, LZ_WINOGRAD_OUT);
+        later[1] = lz_patch_grid_rows(&p->source, p->pass->source, first + count,
+                                      lz_min64(p->task_patches, p->patches - first - count), LZ_WINOGRAD_IN);
+      }
+      lz_planes_multiply(p->simd, gemm, &inputs, &filters, &part, later);
     }
   }
   store_patches(p, first, count, to, channels, &outputs);
@@ -183,8 +207,10 @@ bool lz_conv_winograd(const lz_conv_pass *pass, lz_image_range *out_left) {
   const lz_convolution *conv = pass->conv;
   plan p = {.pass = pass, .simd = cpu->simd, .first_doubted = conv->sweep.batch};
   lay_grids(&p);
+  lz_fill_multiples(p.tap_offsets, 9 * FILTER_ROWS, 1);
+  lz_fill_multiples(p.filter_offsets, LZ_MAX_PANEL, 9 * conv->in_channels);
   *out_left = (lz_image_range){0, conv->sweep.batch};
-  if (lz_has_coarse_part(pass->filters, conv->out_channels, 9 * conv->in_channels) ||
+  if (lz_has_coarse_weights(pass->filters, conv->filter_element, conv->out_channels, 9 * conv->in_channels) ||
       lz_has_coarse_part(pass->source, conv->sweep.batch, lz_patch_grid_image_floats(&p.source))) {
     return true;
   }

@@ -132,7 +132,16 @@ static void gradient_task(void *context, int64_t task, float *scratch) {
       sums.data = all_sums + (in - first_in) / STRIP % p->kept_strips * lz_planes_floats(&sums);
       lz_patch_grid_transform(&p->x, p->simd->winograd_input, p->pass->x, patch, gemm.depth, in, gemm.rows,
                               &inputs);
-      lz_planes_multiply(p->simd, gemm, &inputs, &gradients, &sums);
+      const int64_t strips = lz_ceil_div(end_in - first_in, STRIP), next = patch + gemm.depth,
+                    next_count = lz_min64(p->block_patches, end - next);
+      lz_runs later[2] = {0};
+      if (p->in_tasks * p->out_tasks == 1) {
+        later[0] = lz_runs_share(lz_patch_grid_rows(&p->dy, p->pass->dy, next, next_count, LZ_WINOGRAD_OUT),
+                                 in / STRIP, strips);
+        later[1] = lz_runs_share(lz_patch_grid_rows(&p->x, p->pass->x, next, next_count, LZ_WINOGRAD_IN),
+                                 in / STRIP, strips);
+      }
+      lz_planes_multiply(p->simd, gemm, &inputs, &gradients, &sums, later);
       if (patch + gemm.depth == end) {
         store_filters(p, &(share_of_task){first, end, out}, &sums, in, gemm.rows, cols, taps,
                       filters + 9 * in);

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cpu/kernels/fetch.h"
 #include "backends/cpu/kernels/gemm_methods.h"
 
 enum {
@@ -13,53 +14,10 @@ enum {
   BLOCK_FLOATS_PER_LANE = 4608,   // 144 KiB with AVX2; processors with wider vectors have larger caches.
   FEW_ROWS = 48,
   PACK_AHEAD = 8,
-  LEAST_FETCHED = 1 << 15,  // Elements of `b`.
+  // In elements. Smaller activations are in a cache already.
+  LEAST_FETCHED_B = 1 << 15,
+  LEAST_FETCHED_AC = 1 << 18,
 };
-
-void lz_nest_offsets(const lz_nest *axis, int64_t first, int64_t count, int64_t *out_offsets) {
-  if (count == 0) return;
-  const int64_t *size = axis->size, *stride = axis->stride;
-  int64_t inner = first, middle = 0, outer = 0;
-  if (first >= size[2]) {  // Dividing would be much of a small GEMM's time.
-    inner = first % size[2];
-    middle = first / size[2] % size[1];
-    outer = first / size[2] / size[1];
-  }
-  while (count > 0) {
-    const int64_t run = lz_min64(count, size[2] - inner), step = stride[2];
-    int64_t offset = outer * stride[0] + middle * stride[1] + inner * step;
-    for (int64_t i = 0; i < run; i++, offset += step) *out_offsets++ = offset;
-    count -= run;
-    inner = 0;
-    if (++middle == size[1]) {
-      middle = 0;
-      outer++;
-    }
-  }
-}
-
-int64_t lz_nest_offset(const lz_nest *axis, int64_t position) {
-  if (position < axis->size[2]) return position * axis->stride[2];
-  int64_t offset = 0;
-  lz_nest_offsets(axis, position, 1, &offset);
-  return offset;
-}
-
-// Merges dimensions that continue one another, and moves what is left inward.
-static lz_nest merged(const lz_nest *axis) {
-  lz_nest result = lz_nest_of(1, 1);
-  for (int from = LZ_NEST_RANK - 1, to = from; from >= 0; from--) {
-    if (axis->size[from] == 1) continue;
-    if (result.size[to] != 1 && axis->stride[from] != result.size[to] * result.stride[to]) to--;
-    if (result.size[to] == 1) result.stride[to] = axis->stride[from];
-    result.size[to] *= axis->size[from];
-  }
-  return result;
-}
-
-static lz_matrix_layout merged_layout(const lz_matrix_layout *layout) {
-  return (lz_matrix_layout){merged(&layout->batch), merged(&layout->rows), merged(&layout->cols)};
-}
 
 static lz_matrix_layout transposed(const lz_matrix_layout *layout) {
   return (lz_matrix_layout){layout->batch, layout->cols, layout->rows};
@@ -71,7 +29,7 @@ typedef struct {
   int64_t batch, rows, cols, depth;
   int64_t task_rows, task_cols, task_depth, block_depth;
   int64_t row_tasks, col_tasks, depth_tasks, tasks;
-  bool pack_a, pack_b, fetches_b;
+  bool pack_a, pack_b, fetches_a, fetches_b, fetches_c;
 } plan;
 
 static double pack_cycles_per_float(const lz_matrix_layout *b) {
@@ -155,7 +113,9 @@ static void choose_blocks(plan *p, int64_t threads) {
   p->pack_a = needs_packed_a(a);
   p->pack_b =
       p->gemm.b_element != LZ_ELEMENT_WORD || needs_packed_b(p->simd, p->task_rows, &p->gemm.b_layout);
-  p->fetches_b = p->batch * p->depth * p->cols >= LEAST_FETCHED;
+  p->fetches_a = p->batch * p->rows * p->depth >= LEAST_FETCHED_AC;
+  p->fetches_b = p->batch * p->depth * p->cols >= LEAST_FETCHED_B;
+  p->fetches_c = p->batch * p->rows * p->cols >= LEAST_FETCHED_AC;
   const int64_t part = p->gemm.part_depth;
   if (part) p->block_depth = lz_max64(p->block_depth / part, 1) * part;
 }
@@ -195,26 +155,6 @@ static void multiply_by_parts(const lz_simd *simd, const lz_multiply_args *strip
   }
 }
 
-static void multiply_rows(const plan *p, const lz_multiply_args *block, int64_t first, int64_t end,
-                          float *packed_a) {
-  int64_t a_rows[STRIP_ROWS], c_rows[STRIP_ROWS], packed_cols[MAX_DEPTH];
-  for (int64_t k = 0; p->pack_a && k < block->depth; k++) packed_cols[k] = k * LZ_TILE_ROWS;
-  for (int64_t row = first; row < end; row += STRIP_ROWS) {
-    lz_multiply_args strip = *block;
-    strip.rows = lz_min64(STRIP_ROWS, end - row);
-    strip.a_rows = a_rows;
-    strip.c_rows = c_rows;
-    lz_nest_offsets(&p->gemm.a_layout.rows, row, strip.rows, a_rows);
-    lz_nest_offsets(&p->gemm.c_layout.rows, row, strip.rows, c_rows);
-    if (p->pack_a) pack_strip(&strip, packed_a, a_rows, packed_cols);
-    if (p->gemm.part_depth) {
-      multiply_by_parts(p->simd, &strip, p->gemm.part_depth);
-    } else {
-      p->simd->multiply(&strip);
-    }
-  }
-}
-
 // One block of `b`, and the task's rows that run past it.
 typedef struct {
   int64_t batch, output, row, col, cols;
@@ -234,38 +174,80 @@ static place place_of(const plan *p, int64_t task) {
                  .end = lz_min64(first + p->task_depth, p->depth)};
 }
 
-// Weights are seldom in a cache, so the next block is fetched during the `turns` that this one takes.
-static lz_fetch fetch_block(const plan *p, const place *at, int64_t turns) {
-  const lz_matrix_layout *b = &p->gemm.b_layout;
-  const bool by_rows = lz_nest_is_contiguous(&b->cols);
-  const lz_nest *runs = by_rows ? &b->rows : &b->cols;
-  if (!lz_nest_is_even(runs) || !(by_rows || lz_nest_is_contiguous(&b->rows))) return (lz_fetch){0};
-  const int64_t depth = lz_min64(p->block_depth, at->end - at->k), bytes = lz_gemm_b_bytes(p->simd, &p->gemm);
-  const char *start = lz_gemm_b_at(
-      p->simd, &p->gemm,
-      lz_nest_offset(&b->batch, at->batch) + at->k * b->rows.stride[2] + at->col * b->cols.stride[2]);
-  const int64_t run_bytes = (by_rows ? at->cols : depth) * bytes;
-  const int64_t lines = lz_ceil_div(run_bytes, LZ_CACHE_LINE) * (by_rows ? depth : at->cols);
-  return (lz_fetch){start,     start + run_bytes,
-                    run_bytes, runs->stride[2] * bytes - run_bytes,
-                    lines,     lz_ceil_div(lines, lz_max64(turns, 1))};
+static lz_positions depth_of(const plan *p, const place *at) {
+  return (lz_positions){at->k, lz_min64(p->block_depth, at->end - at->k)};
+}
+static lz_positions strip_of(const plan *p, const place *at, int64_t row) {
+  return (lz_positions){row, lz_min64(STRIP_ROWS, lz_min64(at->row + p->task_rows, p->rows) - row)};
+}
+
+// The parts of `a` and `c` for a later strip.
+static void fetch_strip(const plan *p, const place *at, int64_t row, lz_fetch *fetch) {
+  const lz_gemm *m = &p->gemm;
+  const lz_positions rows = strip_of(p, at, row), depth = depth_of(p, at), cols = {at->col, at->cols};
+  const int64_t c_batch = lz_nest_offset(&m->c_layout.batch, at->output);
+  if (p->fetches_a)
+    lz_fetch_add(fetch, lz_layout_runs(m->a + lz_nest_offset(&m->a_layout.batch, at->batch), sizeof(float),
+                                       &m->a_layout, rows, depth));
+  if (p->fetches_c)
+    lz_fetch_add(fetch, lz_layout_runs(m->c + c_batch, sizeof(float), &m->c_layout, rows, cols));
+  if (p->fetches_c && m->epilogue.residual && at->k + depth.count == at->end)
+    lz_fetch_add(fetch,
+                 lz_layout_runs(m->epilogue.residual + c_batch, sizeof(float), &m->c_layout, rows, cols));
+}
+
+// `next` is the block that follows, or NULL.
+static void multiply_rows(const plan *p, const lz_multiply_args *block, const place *at, const place *next,
+                          float *packed_a) {
+  const lz_gemm *m = &p->gemm;
+  int64_t a_rows[STRIP_ROWS], c_rows[STRIP_ROWS], packed_cols[MAX_DEPTH];
+  for (int64_t k = 0; p->pack_a && k < block->depth; k++) packed_cols[k] = k * LZ_TILE_ROWS;
+  lz_runs next_b = {0};
+  if (next && p->fetches_b) {
+    next_b = lz_layout_runs(lz_gemm_b_at(p->simd, m, lz_nest_offset(&m->b_layout.batch, next->batch)),
+                            lz_gemm_b_bytes(p->simd, m), &m->b_layout, depth_of(p, next),
+                            (lz_positions){next->col, next->cols});
+  }
+  const int64_t rows = lz_min64(p->task_rows, p->rows - at->row), strips = lz_ceil_div(rows, STRIP_ROWS);
+  const int64_t whole_strips = lz_max64(1, rows / STRIP_ROWS);
+  for (int64_t i = 0; i < strips; i++) {
+    const int64_t row = at->row + i * STRIP_ROWS;
+    lz_multiply_args strip = *block;
+    strip.rows = strip_of(p, at, row).count;
+    strip.a_rows = a_rows;
+    strip.c_rows = c_rows;
+    lz_nest_offsets(&m->a_layout.rows, row, strip.rows, a_rows);
+    lz_nest_offsets(&m->c_layout.rows, row, strip.rows, c_rows);
+    if (p->pack_a) pack_strip(&strip, packed_a, a_rows, packed_cols);
+    if (m->part_depth) {
+      multiply_by_parts(p->simd, &strip, m->part_depth);
+      continue;
+    }
+    lz_fetch fetch = {0};
+    if (i + 1 < strips) {
+      fetch_strip(p, at, row + STRIP_ROWS, &fetch);
+    } else if (next) {
+      fetch_strip(p, next, next->row, &fetch);
+    }
+    lz_fetch_add(&fetch, lz_runs_share(next_b, i, whole_strips));
+    lz_fetch_during(&fetch, p->simd, &strip);
+    p->simd->multiply(&strip);
+  }
 }
 
 static void multiply_task(void *context, int64_t task, float *scratch) {
   const plan *p = context;
   const lz_gemm *m = &p->gemm;
   place at = place_of(p, task);
-  const int64_t end_row = lz_min64(at.row + p->task_rows, p->rows), panel = p->simd->panel;
+  const int64_t panel = p->simd->panel;
   const int64_t c_offset = lz_nest_offset(&m->c_layout.batch, at.output) + at.col;
-  const int64_t tiles = lz_ceil_div(end_row - at.row, LZ_TILE_ROWS) * lz_ceil_div(at.cols, panel);
   const void *b = lz_gemm_b_at(p->simd, m, lz_nest_offset(&m->b_layout.batch, at.batch));
 
   int64_t a_cols[MAX_DEPTH], b_rows[MAX_DEPTH], b_cols[MAX_COLS];
   lz_nest_offsets(&m->b_layout.cols, at.col, at.cols, b_cols);
   do {
-    const int64_t depth = lz_min64(p->block_depth, at.end - at.k);
+    const int64_t depth = depth_of(p, &at).count;
     lz_nest_offsets(&m->a_layout.cols, at.k, depth, a_cols);
-    lz_fetch fetch = {0};
     lz_multiply_args block = {.cols = at.cols,
                               .depth = depth,
                               .a = m->a + lz_nest_offset(&m->a_layout.batch, at.batch),
@@ -274,8 +256,7 @@ static void multiply_task(void *context, int64_t task, float *scratch) {
                               .b_row_stride = panel,
                               .b_panel_stride = depth * panel,
                               .c = m->c + c_offset,
-                              .accumulate = at.k > at.first,
-                              .fetch = &fetch};
+                              .accumulate = at.k > at.first};
     if (p->pack_b) {
       lz_nest_offsets(&m->b_layout.rows, at.k, depth, b_rows);
       p->simd->pack(&(lz_pack_args){depth, at.cols, b, b_rows, b_cols, scratch, m->b_element});
@@ -284,22 +265,22 @@ static void multiply_task(void *context, int64_t task, float *scratch) {
       block.b_panel_stride = panel;
       block.b = (const float *)b + at.k * block.b_row_stride + at.col;
     }
-    at.k += depth;
-    if (at.k == at.end)
+    place next = at;
+    next.k += depth;
+    const bool is_last = next.k == at.end, has_next = !is_last || task + 1 < p->tasks;
+    if (is_last)
       block.epilogue = lz_epilogue_at(&m->epilogue, at.batch * m->epilogue_batch_stride + at.col, c_offset);
-    if (p->fetches_b && (at.k < at.end || task + 1 < p->tasks)) {
-      const place next = at.k < at.end ? at : place_of(p, task + 1);
-      fetch = fetch_block(p, &next, tiles * lz_ceil_div(depth, LZ_FETCH_DEPTH));
-    }
-    multiply_rows(p, &block, at.row, end_row, scratch + p->block_depth * p->task_cols);
+    if (is_last && has_next) next = place_of(p, task + 1);
+    multiply_rows(p, &block, &at, has_next ? &next : NULL, scratch + p->block_depth * p->task_cols);
+    at.k += depth;
   } while (at.k < at.end);
 }
 
 bool lz_gemm_run(const lz_cpu *cpu, const lz_gemm *gemm) {
   lz_gemm m = *gemm;
-  m.a_layout = merged_layout(&m.a_layout);
-  m.b_layout = merged_layout(&m.b_layout);
-  m.c_layout = merged_layout(&m.c_layout);
+  m.a_layout = lz_layout_merged(&m.a_layout);
+  m.b_layout = lz_layout_merged(&m.b_layout);
+  m.c_layout = lz_layout_merged(&m.c_layout);
   const int64_t rows = lz_nest_size(&m.c_layout.rows), cols = lz_nest_size(&m.c_layout.cols);
   if (lz_gemm_suits_dots(cpu->simd, &m)) return lz_gemm_run_as_dots(cpu, &m);
   if (lz_gemm_suits_rows(&m)) return lz_gemm_run_as_rows(cpu, &m);

@@ -4,6 +4,17 @@
 
 #include "backends/cpu/kernels/gemm.h"
 
+// Merges the dimensions of each axis that continue one another.
+lz_matrix_layout lz_layout_merged(const lz_matrix_layout *layout);
+
+typedef struct {
+  int64_t first, count;
+} lz_positions;
+
+// Where a part of a matrix of elements of `bytes` lies, if its rows or its columns are contiguous.
+lz_runs lz_layout_runs(const void *matrix, int64_t bytes, const lz_matrix_layout *layout, lz_positions rows,
+                       lz_positions cols);
+
 // How many neighbouring positions are neighbours in memory.
 static inline int64_t lz_nest_run(const lz_nest *axis) { return axis->stride[2] == 1 ? axis->size[2] : 1; }
 static inline bool lz_nest_is_contiguous(const lz_nest *axis) {

@@ -5,11 +5,14 @@
 #ifndef LZ_BACKENDS_CPU_KERNELS_WINOGRAD_H_
 #define LZ_BACKENDS_CPU_KERNELS_WINOGRAD_H_
 
-#include "backends/cpu/kernels/cpu.h"
+#include "backends/cpu/kernels/fetch.h"
 
 // Whether any of `parts` consecutive runs of floats, not all zero, are small multiples of one power of two,
 // as masks and whole numbers are. The direct method may sum their GEMMs exactly.
-bool lz_has_coarse_part(const float *values, int64_t parts, int64_t part_floats);
+bool lz_has_coarse_weights(const void *values, lz_element element, int64_t parts, int64_t part_count);
+static inline bool lz_has_coarse_part(const float *values, int64_t parts, int64_t part_count) {
+  return lz_has_coarse_weights(values, LZ_ELEMENT_WORD, parts, part_count);
+}
 
 // Images under a grid of patches, 4 pixels apart, whose first corner lies at (-top_padding, -left_padding).
 typedef struct {
@@ -69,15 +72,21 @@ static inline void lz_patch_grid_transform(const lz_patch_grid *grid,
   }
 }
 
-// Runs `GEMM`, which describes the first plane, on all 36.
-static inline void lz_planes_multiply(const lz_simd *simd, lz_multiply_args gemm, const lz_planes *a,
-                                      const lz_planes *b, const lz_planes *c) {
-  for (int64_t plane = 0; plane < LZ_WINOGRAD_PLANES; plane++) {
-    gemm.a = a->data + plane * a->plane_stride;
-    gemm.b = b->data + plane * b->plane_stride;
-    gemm.c = c->data + plane * c->plane_stride;
-    simd->multiply(&gemm);
+// The image rows under patches [first, first + count), of which each has `side`.
+static inline lz_runs lz_patch_grid_rows(const lz_patch_grid *grid, const float *images, int64_t first,
+                                         int64_t count, int64_t side) {
+  int64_t ends[2];
+  for (int i = 0; i < 2; i++) {
+    const int64_t patch = first + i * (count - 1), patch_row = patch / grid->patches_across;
+    const int64_t row = patch_row % grid->patches_down * LZ_WINOGRAD_OUT - grid->top_padding + i * side;
+    ends[i] = patch_row / grid->patches_down * grid->height + lz_max64(0, lz_min64(row, grid->height));
   }
+  const int64_t row_floats = grid->width * grid->channels;
+  return lz_runs_of_floats(images + ends[0] * row_floats, count > 0 ? (ends[1] - ends[0]) * row_floats : 0);
 }
+
+// Runs `gemm`, which describes the first plane, on all 36. It fetches `later` meanwhile.
+void lz_planes_multiply(const lz_simd *simd, lz_multiply_args gemm, const lz_planes *a, const lz_planes *b,
+                        const lz_planes *c, const lz_runs later[2]);
 
 #endif  // LZ_BACKENDS_CPU_KERNELS_WINOGRAD_H_

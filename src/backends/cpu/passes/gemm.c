@@ -50,7 +50,7 @@ static lz_strided trace_weights(lz_value x) {
   return lz_strided_trace_past_cast(x);
 }
 
-static lz_element element_of(lz_value weights) {
+lz_element lz_weight_element(lz_value weights) {
   switch (lz_dtype_of(weights)) {
     case LZ_BF16: return LZ_ELEMENT_BF16;
     case LZ_F16: return LZ_ELEMENT_F16;
@@ -93,7 +93,7 @@ static lz_value call_gemm(lz_value a, lz_value b, int64_t part_depth) {
                            .c = row_major_layout(shape),
                            .takes_pairs = takes_pairs,
                            .part_depth = part_depth,
-                           .b_element = element_of(b_view.base)};
+                           .b_element = lz_weight_element(b_view.base)};
   if (takes_pairs) {
     params.a.cols.size[LZ_NEST_RANK - 1] = params.b.rows.size[LZ_NEST_RANK - 1] = lz_dim(a, -1) / 2;
     if (params.b_element == LZ_ELEMENT_BF16) params.b_element = LZ_ELEMENT_WORD;

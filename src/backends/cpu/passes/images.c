@@ -76,7 +76,9 @@ static bool place_conv(const site *s, lz_value x, lz_value filters, lz_value y) 
                        gives_filters ? lz_channels_last(s->operands[1]) : s->operands[1]};
   int64_t distances[2];
   params.takes_pairs = take_pairs(s, &params, distances);
-  for (int i = 0; i < 2; i++)
+  const bool keeps_filters = s->node->prim == LZ_CONV && lz_dim(filters, 1) > 1 && !params.takes_pairs;
+  if (keeps_filters) params.filter_element = lz_weight_element(filters);
+  for (int i = 0; i < (keeps_filters ? 1 : 2); i++)
     inputs[i] = params.takes_pairs ? lz_place_pairs(inputs[i], distances[i]) : lz_convert(inputs[i], LZ_F32);
   const lz_node_spec spec = {LZ_OPERANDS(inputs[0], inputs[1]),
                              LZ_RESULTS(gives_filters ? LZ_FLOATS(lz_shape_of(filters)) : image_type(s))};

@@ -30,16 +30,19 @@ LZ_INLINE void store_tile(const lz_multiply_args *args, tile sums, int64_t row, 
 
 LZ_INLINE void fetch_some(lz_fetch *fetch) {
   enum { LINE_BYTES = 64 };
-  fetch->lines_left -= fetch->lines_each_turn;
-  const char *next = fetch->next;
+  lz_runs *runs = &fetch->parts[fetch->part];
+  int64_t done = fetch->done_bytes;
   for (int64_t lines = fetch->lines_each_turn; lines > 0; lines--) {
-    __builtin_prefetch(next, 0, 2);
-    next += LINE_BYTES;
-    if (next < fetch->run_end) continue;
-    next = fetch->run_end + fetch->gap_bytes;
-    fetch->run_end = next + fetch->run_bytes;
+    __builtin_prefetch(runs->start + done, 0, 2);
+    done += LINE_BYTES;
+    if (done < runs->bytes) continue;
+    done = 0;
+    runs->start += runs->stride;
+    if (--runs->count > 0) continue;
+    if (++fetch->part == fetch->part_count) break;
+    runs++;
   }
-  fetch->next = next;
+  fetch->done_bytes = done;
 }
 
 LZ_INLINE void multiply_tile(const lz_multiply_args *args, const float *b, int64_t row, int64_t col, int rows,
@@ -61,7 +64,7 @@ LZ_INLINE void multiply_tile(const lz_multiply_args *args, const float *b, int64
   const int64_t *end = args->a_cols + args->depth;
   for (const int64_t *k = args->a_cols; k != end;) {
     const int64_t *turn_end = end;
-    if (args->fetch && args->fetch->lines_left > 0) {
+    if (args->fetch && args->fetch->part < args->fetch->part_count) {
       fetch_some(args->fetch);
       if (end - k > LZ_FETCH_DEPTH) turn_end = k + LZ_FETCH_DEPTH;
     }

@@ -18,8 +18,9 @@ enum {
   LZ_MAX_LANES = 16,
   LZ_MAX_PANEL = 64,
   LZ_LINES_AT_ONCE = 4,  // Of a matrix that is read only once.
-  LZ_FETCH_DEPTH = 16,   // Steps of a tile between one turn at fetching and the next.
-  LZ_WINOGRAD_OUT = 4,   // F(4x4, 3x3): a 6x6 patch of the input gives 4x4 outputs.
+  LZ_FETCH_PARTS = 4,
+  LZ_FETCH_DEPTH = 16,  // Steps of a tile between one turn at fetching and the next.
+  LZ_WINOGRAD_OUT = 4,  // F(4x4, 3x3): a 6x6 patch of the input gives 4x4 outputs.
   LZ_WINOGRAD_IN = 6,
   LZ_WINOGRAD_PLANES = LZ_WINOGRAD_IN * LZ_WINOGRAD_IN,
 };
@@ -42,11 +43,17 @@ static inline lz_epilogue lz_epilogue_at(const lz_epilogue *whole, int64_t chann
   return part;
 }
 
-// Runs of memory that a later call will read, and how far fetching them has come.
+// `count` runs of memory, `stride` bytes apart.
 typedef struct {
-  const char *next, *run_end;
-  int64_t run_bytes, gap_bytes;
-  int64_t lines_left, lines_each_turn;
+  const char *start;
+  int64_t bytes, stride, count;
+} lz_runs;
+
+// Memory that later calls will use, in the order in which it is fetched, and how far that has come.
+typedef struct {
+  lz_runs parts[LZ_FETCH_PARTS];
+  int64_t part_count, lines_each_turn;
+  int64_t part, done_bytes;
 } lz_fetch;
 
 // Of a weight that is read in place: WORD for float32, BF16, F16 or I8. Where a build takes pairs, WORD and
