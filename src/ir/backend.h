@@ -24,6 +24,7 @@ typedef struct lz_argument {
   lz_dtype dtype;
   lz_bits bits;
   bool is_missing;   // An earlier run failed to compute it, so this one fails too.
+  bool is_last_use;  // Nothing can read it after this run, not even to undo it. A backend may consume it.
   bool is_consumed;  // Set by the launch if the input was donated. The buffer is then no longer the caller's.
 } lz_argument;
 

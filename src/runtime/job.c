@@ -110,6 +110,8 @@ static lz_status bind_inputs(lz_job *job) {
       fail_for_input(job, array);
       continue;
     }
+    job->run.inputs[at].is_last_use =
+        array->references == 1 && array->backend == backend && !array->give_back;
     LZ_TRY(lz_array_for(array, backend, job->device, &array));
     if (!array->shards[from.shard])
       LZ_TRY(backend->buffers->copy_to(backend, array->shards[0], from.shard, &array->shards[from.shard]));

@@ -176,6 +176,7 @@ static lz_buffer *try_create(size_t bytes, bool is_arena) {
   lz_buffer *block = take_nearest(capacity, is_arena, /*may_be_smaller=*/false);
   if (!block) block = grow(capacity, is_arena);
   pthread_mutex_unlock(&kept.mutex);
+  if (block) lz_cpu_buffer_renew(block);
   if (block && bytes >= block->capacity / 4) block->needed_ns = 0;
   return block;
 }
@@ -190,6 +191,29 @@ static lz_buffer *create(int64_t bytes, bool is_arena) {
 lz_buffer *lz_cpu_buffer_create(int64_t bytes) { return create(bytes, /*is_arena=*/false); }
 
 lz_buffer *lz_cpu_arena_create(int64_t bytes) { return create(bytes, /*is_arena=*/true); }
+
+bool lz_cpu_buffer_grow(lz_buffer *block, int64_t bytes) {
+  if ((size_t)bytes <= block->capacity) return true;
+  // What has grown once will again.
+  const size_t capacity = (size_t)lz_round_up(bytes + bytes / 16, BLOCK_UNIT);
+  pthread_mutex_lock(&kept.mutex);
+  char *data = has_room(capacity - block->capacity) ? map_aligned(capacity) : NULL;
+  pthread_mutex_unlock(&kept.mutex);
+  if (!data) return false;
+  if (mremap(block->data, block->capacity, capacity, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED) {
+    munmap(data, capacity);
+    return false;
+  }
+  if (capacity >= HUGE_PAGE) (void)madvise(data, capacity, MADV_HUGEPAGE);
+  block->data = data;
+  block->capacity = capacity;
+  return true;
+}
+
+void lz_cpu_buffer_renew(lz_buffer *buffer) {
+  buffer->is_shared = false;
+  buffer->bounds = LZ_BOUNDS_UNKNOWN;
+}
 
 void lz_cpu_buffer_release(lz_buffer *buffer) {
   if (!buffer || !buffer->capacity) {
@@ -224,6 +248,7 @@ static lz_status view(lz_backend *self, int device, const lz_type *type, const v
   (void)self, (void)device, (void)type;
   *out_buffer = lz_alloc(sizeof(lz_buffer));
   (*out_buffer)->data = (char *)address;
+  (*out_buffer)->is_shared = true;
   return NULL;
 }
 
@@ -233,6 +258,7 @@ static const void *host_data(lz_backend *self, lz_buffer *buffer) {
 }
 
 static lz_status address(lz_backend *self, lz_buffer *buffer, const void **out_address) {
+  buffer->is_shared = true;
   *out_address = host_data(self, buffer);
   return NULL;
 }

@@ -5,10 +5,12 @@
 
 #include <stdlib.h>
 
+#include "backends/cpu/bounds.h"
 #include "backends/cpu/buffer.h"
 #include "backends/cpu/executable.h"
 #include "backends/cpu/fft.h"
 #include "backends/cpu/passes/passes.h"
+#include "backends/cpu/recycle.h"
 #include "backends/cpu/reference/evaluate.h"
 #include "backends/cpu/thread_pool.h"
 
@@ -21,6 +23,8 @@ typedef struct {
   char **addresses;      // By replica and slot. NULL is missing.
   lz_operand *operands;  // For the instruction in hand.
   int last_built_on;     // The latest instruction to have made an output that a skipped one reads.
+  lz_argument **recyclable;
+  bool has_bounded_keys;  // The instruction in hand is attention, and they are known to be.
 } execution;
 
 // For the slots that have no bytes.
@@ -49,8 +53,14 @@ static bool run_kernel(const execution *e, const lz_cpu_instruction *instruction
   for (int i = 0; i < instruction->result_count; i++)
     buffers.results[i] = addresses[instruction->first_result + i];
   buffers.operands[instruction->operand_count] = buffers.results[instruction->result_count] = NULL;
-  return lz_kernel_call_run(lz_placed_call(instruction->node), &e->cpu, lz_placed_params(instruction->node),
-                            &buffers);
+  const void *params = lz_placed_params(instruction->node);
+  lz_heads heads;
+  if (e->has_bounded_keys) {
+    heads = *(const lz_heads *)params;
+    heads.is_bounded = true;
+    params = &heads;
+  }
+  return lz_kernel_call_run(lz_placed_call(instruction->node), &e->cpu, params, &buffers);
 }
 
 static lz_status run_instruction(const execution *e, const lz_cpu_instruction *instruction, int replica) {
@@ -110,6 +120,8 @@ static bool allocate(const execution *e, char *arena, int replica) {
     const lz_slot *slot = &e->slots[i];
     if (slot->root != i) {
       addresses[i] = addresses[slot->root];
+    } else if (slot->final_output >= 0 && e->recyclable && e->recyclable[slot->final_output]) {
+      addresses[i] = e->recyclable[slot->final_output]->buffer->data;
     } else if (slot->final_output >= 0 && slot->parameter < 0) {
       lz_buffer *buffer = lz_cpu_buffer_create(slot->bytes);
       e->run->outputs[replica * e->run->output_count + slot->final_output].buffer = buffer;
@@ -152,10 +164,15 @@ static lz_status follow_plan(execution *e) {
   lz_status status = NULL;
   int done = 0;
   for (; done < executable->instructions.count; done++) {
-    for (int replica = 0; replica < e->run->width && !status; replica++)
-      status = run_instruction(e, &executable->instructions.items[done], replica);
+    const lz_cpu_instruction *instruction = &executable->instructions.items[done];
+    for (int replica = 0; replica < e->run->width && !status; replica++) {
+      e->has_bounded_keys = e->run->width == 1 &&
+                            lz_track_bounds(&e->cpu, executable, instruction, e->run->inputs, e->addresses);
+      status = run_instruction(e, instruction, replica);
+    }
     if (status) break;
   }
+  lz_recycle(e->run, e->recyclable);
   hand_over(e, done);
   return status;
 }
@@ -236,8 +253,10 @@ static lz_status execute(execution *e) {
   const int64_t each = e->executable->arena_bytes;
   lz_buffer *arena = each <= LZ_MAX_BYTES ? lz_cpu_arena_create(each * run->width) : NULL;
   bool has_all = arena != NULL;
+  e->recyclable = has_all ? lz_find_recyclable(run) : NULL;
   for (int i = 0; has_all && i < run->width; i++) has_all = allocate(e, arena->data + i * each, i);
   lz_status status = has_all ? follow_plan(e) : NULL;
+  free((void *)e->recyclable);
   lz_cpu_buffer_release(arena);
   if (has_all) return status;
   release_outputs(run);

@@ -11,6 +11,8 @@ import lazuli.runtime
 
 pytestmark = pytest.mark.backends("executor")
 
+ROUNDING = {"rtol": 2e-2, "atol": 2e-2}
+
 
 def expanded(x, group):
     batch, heads, length, width = x.shape
@@ -68,3 +70,36 @@ def test_nan_under_a_mask_shows(queries, spoiled):
     result = F.scaled_dot_product_attention(*(x.to("xla") for x in (*given, mask))).cpu()
     assert result[0, 0].isfinite().all()
     assert result[0, 1, :, 3].isnan().all()
+
+
+SPOILERS = {
+    "a new row": lambda cache, bad: cache.index_copy_(2, torch.tensor([150], device=bad.device), bad),
+    "a slice": lambda cache, bad: cache[:, :, 150:151].copy_(bad),
+    "a sum": lambda cache, bad: cache.index_add_(2, torch.tensor([150], device=bad.device), bad),
+    "a product": lambda cache, bad: cache.mul_(
+        bad.where(torch.arange(200, device=bad.device)[:, None] > 99, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_a_static_cache_shows_nan_that_comes_later(spoil, dtype):
+    """By then the cache is known to hold none, and its hidden part is not read."""
+
+    def decode(q, k, v, rows):
+        results = []
+        for step in range(5):
+            at = torch.tensor([step], device=q.device)
+            k.index_copy_(2, at, rows[step])
+            v.index_copy_(2, at, -rows[step])
+            if step == 3:
+                spoil(v, torch.full_like(rows[0], torch.nan))
+            mask = torch.arange(200, device=q.device)[None] <= at
+            results.append(F.scaled_dot_product_attention(q, k, v, mask).cpu())
+        return results
+
+    given = [randn(*shape, 16, dtype=dtype) for shape in [(1, 2, 1), (1, 2, 200), (1, 2, 200), (5, 1, 2, 1)]]
+    actual = decode(*(x.to("xla") for x in given))
+    assert all(x.isnan().all() for x in actual[3:])
+    torch.testing.assert_close(actual[:3], decode(*given)[:3], **({} if dtype.itemsize > 2 else ROUNDING))

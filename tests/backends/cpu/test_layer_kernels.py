@@ -44,7 +44,9 @@ def assert_agrees(function, *args, tolerance=2e-5):
         names = instructions(*actual)
     outcome = run_on("cpu", function, args, {}, grad=True)
     for ours, expected in zip(actual, tensors_in((outcome.result, outcome.gradients)), strict=True):
-        bound = tolerance * max(expected.detach().abs().max().item(), 0.5)  # Some gradients cancel to nothing.
+        bound = tolerance * max(
+            expected.detach().abs().max().item(), 0.5
+        )  # Some gradients cancel to nothing.
         torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=bound)
     return names
 
@@ -89,11 +91,15 @@ def test_what_resembles_rms_norm(function):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_rows_of_16_bits_need_no_casts(dtype):
-    x, grad, weight = (randn(*shape).to("xla", dtype).requires_grad_() for shape in [(2, 3, 40)] * 2 + [(40,)])
+    x, grad, weight = (
+        randn(*shape).to("xla", dtype).requires_grad_() for shape in [(2, 3, 40)] * 2 + [(40,)]
+    )
     for name, y in ("layer_norm", F.layer_norm(x, (40,), weight, weight)), ("softmax", x.log_softmax(-1)):
         names = instructions(y, *torch.autograd.grad(y, x, grad))
         assert [name for name in names if name != "fusion"] == [name, f"{name}_gradient"]
-        assert names.count("fusion") == (2 if name == "layer_norm" else 0)  # The saved statistics are rounded.
+        assert names.count("fusion") == (
+            2 if name == "layer_norm" else 0
+        )  # The saved statistics are rounded.
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -127,7 +133,11 @@ def make_cases():
         **{f"softmax {dim}": (softmaxes, lambda x, dim=dim: x.softmax(dim)) for dim in range(4)},
         **{f"gather {dim}": (indexed, lambda x, i, dim=dim: x.gather(dim, i), index) for dim in range(1, 4)},
         "gather, smaller index": ("", lambda x, i: x.gather(2, i[:2, :4, :, 1:]), index),
-        "gather, expanded index": (indexed, lambda x, i: x.gather(1, i[:, :4, :1, :1].expand(3, 4, 5, 7)), index),
+        "gather, expanded index": (
+            indexed,
+            lambda x, i: x.gather(1, i[:, :4, :1, :1].expand(3, 4, 5, 7)),
+            index,
+        ),
         "gather, uneven index": (indexed, lambda x, i: x.gather(1, i[:, :, :1].expand(3, 6, 5, 7)), index),
         "scatter_add": (indexed, lambda x, i: x.scatter_add(2, i, x.sin()), index),
         "scatter_add of itself": (indexed, lambda x, i: (y := x.sin()).scatter_add(2, i, y), index),

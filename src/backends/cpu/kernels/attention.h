@@ -17,6 +17,8 @@ typedef struct {
   int64_t group;   // So many neighbouring heads share one of k and v. Each still has its own dk and dv.
   lz_head_layout q, k, v, bias, out;
   lz_head_layout dout, dq, dk, dv;
+  int64_t
+      is_bounded;  // Set if all of k and v is known to be (LZ_BOUND). Then what is masked need not be read.
 } lz_heads;
 
 typedef struct {

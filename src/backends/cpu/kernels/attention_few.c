@@ -17,6 +17,7 @@ _Static_assert((int)LZ_FEW_QUERIES <= (int)LZ_MAX_LANES, "a part has an entry fo
 
 typedef struct {
   const lz_attending *a;
+  lz_key_range keys;  // That the parts share.
   int64_t parts, part_keys, result_floats;
   float *results;  // By head and part, if there are several parts.
 } plan;
@@ -33,7 +34,7 @@ static lz_right_factor as_floats(const lz_simd *simd, lz_stored_rows stored, int
 }
 
 static bool are_bounded(const lz_attending *a, const lz_head_rows *stored, int64_t first, int64_t end) {
-  return first == end ||
+  return first == end || a->heads.is_bounded ||
          (lz_widen_stored(a->simd, lz_rows_from(stored->k, first, 0), end - first, a->heads.width, NULL) &&
           lz_widen_stored(a->simd, lz_rows_from(stored->v, first, 0), end - first, a->heads.value_width,
                           NULL));
@@ -92,11 +93,11 @@ static part_result *result_of(const plan *p, int64_t head, int64_t part) {
 
 static void part_task(void *context, int64_t task, float *scratch) {
   const plan *p = context;
-  const int64_t head = task / p->parts, part = task % p->parts, first = part * p->part_keys;
+  const int64_t head = task / p->parts, part = task % p->parts, first = p->keys.first + part * p->part_keys;
   const lz_head_rows stored = lz_head_rows_of(p->a, head);
   part_result *result =
       p->results ? result_of(p, head, part) : (part_result *)lz_take_floats(&scratch, p->result_floats);
-  attend_to_part(p, &stored, (lz_key_range){first, lz_min64(first + p->part_keys, p->a->heads.keys)}, scratch,
+  attend_to_part(p, &stored, (lz_key_range){first, lz_min64(first + p->part_keys, p->keys.end)}, scratch,
                  result);
   if (!p->results) store_result(p->a, head, stored.out, result);
 }
@@ -139,17 +140,37 @@ static int64_t part_count(int64_t heads, int64_t keys, int64_t threads) {
   return parts;
 }
 
+// Where that takes no reading of keys, those that no head sees are not even shared out.
+static lz_key_range keys_of_all_heads(const lz_attending *a) {
+  const lz_heads *h = &a->heads;
+  const lz_key_range all = {0, h->keys};
+  if (!h->is_bounded) return all;
+  lz_key_range joint = {h->keys, 0};
+  for (int64_t head = 0; head < h->batch * h->heads; head++) {
+    const lz_head_rows stored = lz_head_rows_of(a, head);
+    if (!lz_widen_stored(a->simd, stored.q, h->queries, h->width, NULL)) return all;
+    if (head % h->heads && !h->bias.head) continue;
+    const lz_key_range seen = lz_unmasked_keys(a, stored.bias, h->queries, all);
+    if (seen.first < seen.end)
+      joint = (lz_key_range){lz_min64(joint.first, seen.first), lz_max64(joint.end, seen.end)};
+  }
+  return joint.first < joint.end ? joint : all;
+}
+
 bool lz_attend_with_few(const lz_cpu *cpu, const lz_attending *a) {
   const lz_heads *h = &a->heads;
   const int64_t count = h->batch * h->heads,
                 widths = lz_wide_stride(h->width) + lz_wide_stride(h->value_width);
+  const lz_key_range keys = keys_of_all_heads(a);
+  const int64_t length = keys.end - keys.first;
   // A cache of keys is seldom in the processor's, since all the weights have been read since it last was.
-  const double cycles = (double)count * ((double)(h->keys * widths) * (1 + (double)h->queries / 8) + 1000);
-  plan p = {a, .result_floats = (int64_t)(sizeof(part_result) / sizeof(float)) +
-                                h->queries * lz_wide_stride(h->value_width)};
+  const double cycles = (double)count * ((double)(length * widths) * (1 + (double)h->queries / 8) + 1000);
+  plan p = {a, keys,
+            .result_floats =
+                (int64_t)(sizeof(part_result) / sizeof(float)) + h->queries * lz_wide_stride(h->value_width)};
   p.part_keys =
-      lz_wide_stride(lz_ceil_div(h->keys, part_count(count, h->keys, lz_cpu_threads_for(cpu, cycles))));
-  p.parts = lz_ceil_div(h->keys, p.part_keys);
+      lz_wide_stride(lz_ceil_div(length, part_count(count, length, lz_cpu_threads_for(cpu, cycles))));
+  p.parts = lz_ceil_div(length, p.part_keys);
   const int64_t floats = p.result_floats + h->queries * (widths + p.part_keys) + STEP * widths;
   const lz_tasks attend = {count * p.parts, cycles, floats, part_task, &p};
   if (p.parts == 1) return lz_cpu_run(cpu, &attend);
