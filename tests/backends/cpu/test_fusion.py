@@ -151,3 +151,19 @@ def test_terms_that_are_summed_and_also_kept():
     total = terms.flatten().sum()
     torch_xla.sync()
     torch.testing.assert_close((terms.cpu(), total.cpu()), (x.exp(), x.exp().sum()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [1, 7])
+def test_a_rotary_embedding_is_one_fusion(length, dtype):
+    def rotate(x, cos, sin):
+        heads = x.unflatten(-1, (3, 40)).transpose(1, 2)
+        low, high = heads.chunk(2, -1)
+        return heads * torch.cat([cos, cos], -1) + torch.cat([-high, low], -1) * sin
+
+    given = [randn(*shape, dtype=dtype) for shape in [(2, length, 120), (length, 20), (length, 40)]]
+    result = rotate(*(x.to("xla") for x in given))
+    text = lazuli.runtime.stablehlo([result], tuned=True)
+    assert "concat" not in text
+    assert text.count("lazuli_fusion") <= 2  # The other repeats the cosines.
+    assert torch.equal(result.cpu(), rotate(*given))

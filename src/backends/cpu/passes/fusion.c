@@ -54,6 +54,11 @@ static bool sums_whole_blocks(const lz_node *node) {
          (sum->outer == 1 || sum->count % LZ_FUSION_BLOCK == 0);
 }
 
+static bool joins_views(const lz_node *node) {
+  return node->prim == LZ_CONCAT && node->operand_count == 2 &&
+         lz_fusion_joins(node->operands[0], node->operands[1], (int)node->attrs[0]);
+}
+
 static void mark_readers(member *members, const lz_program *program, const int *uses) {
   for (int i = 0; i < program->outputs.count; i++)
     members[program->outputs.items[i].value->id].is_stored = true;
@@ -63,7 +68,7 @@ static void mark_readers(member *members, const lz_program *program, const int *
     if (lz_reduces_a_cast(node, uses)) members[node->operands[0]->id].is_folded = true;
     if (sums_whole_blocks(node) && uses[node->operands[0]->id] == 1)
       members[node->operands[0]->id].is_summed = true;
-    const bool stores = node->prim == LZ_KERNEL || node->prim == LZ_CONCAT ||
+    const bool stores = node->prim == LZ_KERNEL || (node->prim == LZ_CONCAT && !joins_views(node)) ||
                         (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
     for (int j = 0; stores && j < node->operand_count; j++) members[node->operands[j]->id].is_stored = true;
   }
@@ -77,7 +82,7 @@ static bool is_temporary(lz_value x) {
 static void add_node(member *members, const lz_node *node, int kernels_before) {
   const int id = node->results->id;
   member *self = &members[id];
-  const bool is_copy = self->is_stored && lz_fusion_copies(node);
+  const bool is_copy = (self->is_stored && lz_fusion_copies(node)) || joins_views(node);
   if (is_copy || (lz_fusion_computes(node) && !self->is_folded) || node->prim == LZ_RESHAPE) {
     *self = (member){.node = node,
                      .leader = id,

@@ -9,6 +9,8 @@
 bool lz_fusion_computes(const lz_node *node);
 // Whether the node is a transpose that a fusion can make by reading it, as it does any view.
 bool lz_fusion_copies(const lz_node *node);
+// Whether it can so read the concatenation of these, which are then alike views of one array.
+bool lz_fusion_joins(lz_value a, lz_value b, int dim);
 
 // Nodes of the source, in order, with equally many elements. Nothing outside reads one before the last.
 typedef struct {

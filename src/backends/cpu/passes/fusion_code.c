@@ -28,21 +28,47 @@ typedef struct {
 // ---- Inputs ----
 
 // False if it takes too many dimensions.
-static bool describe_view(lz_value x, const lz_strided *view, lz_fusion_input *input) {
+static bool describe_shape(const lz_shape *shape, const lz_strided *view, lz_fusion_input *input) {
   int to = LZ_FUSION_RANK - 1;
   for (int dim = 0; dim < LZ_FUSION_RANK; dim++) {
     input->size[dim] = 1;
     input->stride[dim] = 0;
   }
-  for (int dim = lz_rank(x) - 1; dim >= 0; dim--) {
-    if (lz_dim(x, dim) == 1) continue;
+  for (int dim = shape->rank - 1; dim >= 0; dim--) {
+    if (shape->dims[dim] == 1) continue;
     if (input->size[to] != 1 && view->strides[dim] != input->size[to] * input->stride[to] && --to < 0)
       return false;
     if (input->size[to] == 1) input->stride[to] = view->strides[dim];
-    input->size[to] *= lz_dim(x, dim);
+    input->size[to] *= shape->dims[dim];
   }
   input->offset = view->offset;
   return true;
+}
+
+static bool describe_view(lz_value x, const lz_strided *view, lz_fusion_input *input) {
+  return describe_shape(&x->type->shape, view, input);
+}
+
+// The step from one part to the other is that of a dimension of size 2. Returns the array, or NULL.
+static lz_value describe_joined(lz_value a, lz_value b, lz_fusion_input *input) {
+  lz_strided view = lz_strided_trace(a);
+  const lz_strided other = lz_strided_trace(b);
+  const int last = lz_rank(a) - 1;
+  if (view.base != other.base ||
+      memcmp(view.strides, other.strides, (size_t)lz_rank(a) * sizeof(int64_t)) != 0)
+    return NULL;
+  const lz_shape shape = lz_shape_insert(lz_shape_of(a), last, 2);
+  view.strides[last + 1] = view.strides[last];
+  view.strides[last] = other.offset - view.offset;
+  return describe_shape(&shape, &view, input) ? view.base : NULL;
+}
+
+// Shorter runs are read slowly, and longer ones are copied faster.
+bool lz_fusion_joins(lz_value a, lz_value b, int dim) {
+  enum { SHORTEST_RUN = 8, LONGEST_RUN = 256 };
+  return dim == lz_rank(a) - 1 && lz_rank(a) < LZ_MAX_RANK && lz_dim(a, dim) >= SHORTEST_RUN &&
+         lz_dim(a, dim) <= LONGEST_RUN && lz_count(a) > 0 && lz_type_equal(a->type, b->type) &&
+         lz_dtype_widen(lz_dtype_of(a)) == LZ_F32 && describe_joined(a, b, &(lz_fusion_input){0});
 }
 
 bool lz_fusion_copies(const lz_node *node) {
@@ -91,6 +117,14 @@ static int buffer_for(builder *d, lz_value base) {
   return d->buffer_count++;
 }
 
+static int add_input(builder *d, const lz_fusion_input *input) {
+  for (int i = 0; i < d->fusion.input_count; i++) {
+    if (d->inputs[i].buffer == input->buffer && memcmp(&d->inputs[i], input, sizeof *input) == 0) return i;
+  }
+  d->inputs[d->fusion.input_count] = *input;
+  return (int)d->fusion.input_count++;
+}
+
 // A 16-bit float that is in memory anyway is widened as it is read.
 static lz_strided view_for(const builder *d, lz_value x, lz_fusion_input *input) {
   const lz_strided narrow = lz_strided_trace_widened(x);
@@ -119,11 +153,13 @@ static int input_for(builder *d, lz_value x, lz_element element) {
     }
     if (lz_count(x) == 1) input.size[LZ_FUSION_RANK - 1] = d->fusion.count;
   }
-  for (int i = 0; i < d->fusion.input_count; i++) {
-    if (d->inputs[i].buffer == input.buffer && memcmp(&d->inputs[i], &input, sizeof input) == 0) return i;
-  }
-  d->inputs[d->fusion.input_count] = input;
-  return (int)d->fusion.input_count++;
+  return add_input(d, &input);
+}
+
+static int joined_input_for(builder *d, const lz_node *concat) {
+  lz_fusion_input input = {lz_fusion_element(concat->results)};
+  input.buffer = buffer_for(d, describe_joined(concat->operands[0], concat->operands[1], &input));
+  return add_input(d, &input);
 }
 
 // ---- Instructions ----
@@ -153,6 +189,7 @@ static int write_member(builder *d, int member) {
   const lz_node *node = d->members->nodes[member];
   d->reads_inside[member] = 0;
   if (node->prim == LZ_TRANSPOSE) return input_for(d, node->results, lz_fusion_element(node->results));
+  if (node->prim == LZ_CONCAT) return joined_input_for(d, node);
   const int a = read_operand(d, member, 0);
   if (node->prim == LZ_RESHAPE) return a;
   const int b = node->operand_count > 1 ? read_operand(d, member, 1) : a;

@@ -1,5 +1,6 @@
 // Rewrites runs of nodes into others that compute the same bits, and that a fusion does with less work.
-#include "backends/cpu/passes/passes.h"
+#include "backends/cpu/passes/fusion.h"
+#include "backends/cpu/passes/strided.h"
 
 static bool is_of(lz_value x, lz_prim prim, lz_value operand) {
   return x->node->prim == prim && x->node->operands[0] == operand;
@@ -17,7 +18,29 @@ static lz_value without_erf_guard(const lz_value *options) {
   return is_guard ? options[2] : NULL;
 }
 
+// What a float is the negative of, or NULL. A 16-bit one is negated as a float32.
+static lz_value negated(lz_value x) {
+  lz_value wide = x->node->prim == LZ_CONVERT ? x->node->operands[0] : x;
+  if (wide->node->prim != LZ_NEG) return NULL;
+  lz_value operand = wide == x ? wide->node->operands[0] : lz_before_widening(wide->node->operands[0]);
+  return lz_dtype_of(operand) == lz_dtype_of(x) ? operand : NULL;
+}
+
+// cat(-b, a), by which a rotary embedding turns the halves of each head. With the sign changed afterwards,
+// the fusion that multiplies it reads both halves where they lie.
+static lz_value negate_after_joining(const lz_node *node, const lz_value *parts) {
+  const int dim = (int)node->attrs[0];
+  lz_value first = node->operand_count == 2 ? negated(parts[0]) : NULL;
+  if (!first || !lz_fusion_joins(first, parts[1], dim)) return NULL;
+  lz_value joined = lz_concat((lz_value[]){first, parts[1]}, 2, dim);
+  lz_value positions = lz_iota(lz_graph_of(first), LZ_I32, lz_shape_of(joined), dim);
+  return lz_select(lz_lt(positions, lz_const_int(lz_graph_of(first), LZ_I32, lz_dim(first, dim))),
+                   lz_neg(joined), joined);
+}
+
 bool lz_rewrite_idiom(const lz_node *node, const lz_value *operands, lz_value *out_results) {
-  *out_results = node->prim == LZ_SELECT ? without_erf_guard(operands) : NULL;
+  *out_results = node->prim == LZ_SELECT   ? without_erf_guard(operands)
+                 : node->prim == LZ_CONCAT ? negate_after_joining(node, operands)
+                                           : NULL;
   return *out_results != NULL;
 }
