@@ -42,7 +42,7 @@ static void clear_some(float *images, int64_t count, int64_t channels, int64_t b
   for (int64_t i = first; i < count; i += step) images[i] = 0;
 }
 
-typedef enum { ORDINARY, POISONED, SUBNORMAL_IMAGES, SUBNORMAL_FILTERS } data;
+typedef enum { ORDINARY, POISONED, SUBNORMAL_IMAGES, SUBNORMAL_FILTERS, NARROW_FILTERS } data;
 
 // The other factor is so large that the products are normal.
 static void trade_exponents(float *small, int64_t small_count, float *large, int64_t large_count) {
@@ -71,7 +71,7 @@ static problem solve(lz_convolution conv, data kind) {
     clear_some(p.x, p.x_count, conv.in_channels, w->batch);
     clear_some(p.dy, p.y_count, conv.out_channels, w->batch);
   }
-  if (kind != SUBNORMAL_FILTERS && kind != SUBNORMAL_IMAGES && conv.in_channels > conv.groups && one_in(3))
+  if (kind == NARROW_FILTERS)
     p.narrow_filters = narrow_weights(p.conv.filter_element = one_in(2) ? LZ_ELEMENT_BF16 : LZ_ELEMENT_F16,
                                       p.filters, p.filter_count);
   p.y = exact_zeros(p.y_count);
@@ -199,7 +199,17 @@ static void test_subnormals(const lz_cpu *cpu) {
   check_conv_on(cpu, conv, SUBNORMAL_FILTERS);
 }
 
+static void test_narrow_filters(const lz_cpu *cpu) {
+  lz_convolution conv = {
+      {2, three_taps(4, 8), three_taps(4, 8)}, random_int(2, 40), random_int(1, 70), 1, LZ_CONV_WINOGRAD};
+  if (one_in(2))
+    conv = (lz_convolution){random_sweep(7), 2 * random_int(2, 20), 2 * random_int(1, 20), random_int(1, 2),
+                            LZ_CONV_DIRECT};
+  check_conv_on(cpu, conv, NARROW_FILTERS);
+}
+
 int main(void) {
+  for_each_cpu("narrow filters", 10, test_narrow_filters);
   for_each_cpu("subnormals", 8, test_subnormals);
   for_each_cpu("any geometry", 120, test_any_geometry);
   for_each_cpu("many channels", 4, test_many_channels);
