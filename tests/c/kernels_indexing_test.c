@@ -25,7 +25,7 @@ static void combine(const lz_along *a, char *to, const char *from) {
 static void test_along(const lz_cpu *cpu) {
   lz_along a = {random_int(1, 3),
                 random_int(1, 90),
-                one_in(3) ? 1 : random_int(2, 90),
+                one_in(3) ? 1 : random_int(2, one_in(3) ? 200 : 40),
                 random_int(1, one_in(4) ? 1200 : 30),
                 1 << random_int(0, 3),
                 one_in(2) ? 4 : 8,
@@ -115,6 +115,20 @@ static void test_shift(const lz_cpu *cpu) {
   s.bytes = sizeof(float);
   CHECK(lz_shifting_gradient(cpu, &s, dy, dx));
   check_near("dx", dx, expected, count, 8);
+}
+
+static void test_interleave(const lz_cpu *cpu) {
+  const int64_t outer = random_int(1, 4), inner = random_int(1, 5),
+                length = random_int(1, one_in(4) ? 9000 : 50);
+  const int64_t strands = random_int(2, LZ_MOST_STRANDS), count = outer * strands * inner * length;
+  lz_interleaving s = {{1, outer, 1, inner}, {0, count / outer, 0, length}, length, strands, inner * length};
+  float *x = random_floats(count), *woven = stale_floats(count), *back = stale_floats(count);
+  CHECK(lz_interleaving_run(cpu, &s, x, woven));
+  s.unravels = true;
+  CHECK(lz_interleaving_run(cpu, &s, woven, back));
+  for (int64_t i = 0, strand = inner * length; i < count; i++)
+    CHECK(woven[i] == x[(i / strands / strand * strands + i % strands) * strand + i / strands % strand] &&
+          back[i] == x[i]);
 }
 
 // ---- Sampling ----
@@ -210,6 +224,7 @@ static void test_sampling(const lz_cpu *cpu) {
 int main(void) {
   for_each_cpu("gather and scatter", 24, test_along);
   for_each_cpu("shift", 24, test_shift);
+  for_each_cpu("interleave", 6, test_interleave);
   for_each_cpu("sampling", 24, test_sampling);
   return 0;
 }

@@ -150,8 +150,29 @@ static void test_halves(const lz_cpu *cpu) {
   check_rounded(out, wide, count);
 }
 
+static void test_cross_entropy_gradient(const lz_cpu *cpu) {
+  const lz_columns shape = random_shape();
+  const int64_t count = shape.rows * shape.cols;
+  float *y = random_floats(count), *values = random_floats(shape.rows),
+        *dx = one_in(2) ? y : stale_floats(count);
+  int32_t *classes = test_alloc(shape.rows, sizeof *classes);
+  if (one_in(3)) spoil(y, count);
+  exact *expected = exact_zeros(count);
+  for (int64_t row = 0; row < shape.rows; row++) {
+    classes[row] = (int32_t)random_int(-1, shape.cols);
+    const double value = classes[row] < 0 || classes[row] == shape.cols ? 0 : values[row];
+    for (int64_t col = 0, i = row * shape.cols; col < shape.cols; col++, i++) {
+      exact_add(&expected[i], -exp((double)y[i]) * value);
+      if (col == classes[row]) exact_add(&expected[i], value);
+    }
+  }
+  CHECK(lz_rows_cross_entropy_gradient(cpu, shape, (lz_floats){y}, classes, values, (lz_floats){dx}));
+  check_near("dx", dx, expected, count, 6);
+}
+
 int main(void) {
   for_each_cpu("softmax", 24, test_softmax);
+  for_each_cpu("cross-entropy", 8, test_cross_entropy_gradient);
   for_each_cpu("RMS norm", 12, test_rms_norm);
   for_each_cpu("16-bit rows", 12, test_halves);
   return 0;

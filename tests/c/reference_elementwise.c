@@ -216,8 +216,8 @@ static void test_special_functions(const lz_cpu *cpu, lz_dtype dtype) {
   check_value(cpu, LZ_C128, LZ_POW, 0, 0, 1);
 }
 
-// These two are not the C library's. The errors are in units of the last place.
-static void test_exp_and_tanh(const lz_cpu *cpu, lz_dtype dtype) {
+// These three are not the C library's. The errors are in units of the last place.
+static void test_own_functions(const lz_cpu *cpu, lz_dtype dtype) {
   if (dtype != LZ_F64) return;
   const double edges[] = {0, -0.0, NAN, INFINITY, -INFINITY, 709.78, 709.79, -745.1, -745.2, 1e-310, -1e300};
   lz_value x = zero_array(dtype, LZ_SHAPE(20000));
@@ -225,12 +225,17 @@ static void test_exp_and_tanh(const lz_cpu *cpu, lz_dtype dtype) {
     const double drawn = ldexp((double)random_int(-INT32_MAX, INT32_MAX) / 3, (int)random_int(-36, -19));
     ((double *)data_of(x))[i] = i < LZ_COUNT_OF(edges) ? edges[i] : drawn;
   }
-  for (int is_tanh = 0; is_tanh < 2; is_tanh++) {
-    const double *results = data_of(binary(cpu, is_tanh ? LZ_TANH : LZ_EXP, x, x));
+  const struct {
+    lz_prim prim;
+    long double (*exact)(long double);
+    double units;
+  } rows[] = {{LZ_EXP, expl, 1}, {LZ_TANH, tanhl, 3}, {LZ_ERF, erfl, 3}};
+  for (int row = 0; row < LZ_COUNT_OF(rows); row++) {
+    const double *results = data_of(binary(cpu, rows[row].prim, x, x));
     for (int i = 0; i < lz_count(x); i++) {
-      const double given = creal(get(x, i)), expected = (double)(is_tanh ? tanhl(given) : expl(given));
+      const double given = creal(get(x, i)), expected = (double)rows[row].exact(given);
       const double unit = fabs(expected - nextafter(expected, 0)), actual = results[i];
-      CHECK_THAT(isfinite(expected) ? fabs(actual - expected) <= (is_tanh ? 3 : 1) * fmax(unit, 0x1p-1074) &&
+      CHECK_THAT(isfinite(expected) ? fabs(actual - expected) <= rows[row].units * fmax(unit, 0x1p-1074) &&
                                           !signbit(actual) == !signbit(expected)
                                     : actual == expected || (isnan(actual) && isnan(expected)),
                  "at %.17g: %.17g, not %.17g", given, actual, expected);
@@ -268,6 +273,6 @@ void test_elementwise(void) {
   for_each_dtype("saturation", LZ_KIND_INTEGER, 1, test_saturation);
   for_each_dtype("float edges", LZ_KIND_FLOAT, 1, test_float_edges);
   for_each_dtype("special functions", LZ_KIND_FLOAT, 1, test_special_functions);
-  for_each_dtype("exp and tanh", LZ_KIND_FLOAT, 1, test_exp_and_tanh);
+  for_each_dtype("exp and tanh", LZ_KIND_FLOAT, 1, test_own_functions);
   for_each_dtype("half conversions", LZ_KIND_FLOAT, 1, test_half_conversions);
 }

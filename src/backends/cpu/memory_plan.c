@@ -9,26 +9,9 @@
 
 // ---- In place ----
 
-// Whether the fusion reads the operand only in order, and no later than it writes the result.
 static bool fusion_can_overwrite(const lz_node *node, int operand, int result) {
   const lz_fusion *fusion = lz_placed_params(node);
-  if (lz_count(node->operands[operand]) != fusion->count) return false;
-  int read_as = -1;
-  for (int i = 0; i < fusion->input_count; i++) {
-    const lz_fusion_input *input = &lz_fusion_inputs(fusion)[i];
-    if (input->buffer != operand) continue;
-    if (read_as >= 0 || input->size[LZ_FUSION_RANK - 1] != fusion->count ||
-        input->stride[LZ_FUSION_RANK - 1] != 1)
-      return false;
-    read_as = i;
-  }
-  bool is_written = false;
-  for (int i = 0; i < fusion->instruction_count; i++) {
-    const lz_instruction *step = &lz_fusion_instructions(fusion)[i];
-    if (is_written && (step->a == read_as || step->b == read_as || step->c == read_as)) return false;
-    is_written |= step->target == fusion->input_count + result;
-  }
-  return true;
+  return lz_count(node->operands[operand]) == fusion->count && lz_fusion_overwrites(fusion, operand, result);
 }
 
 bool lz_can_overwrite(const lz_executable *executable, const lz_cpu_instruction *instruction, int operand,

@@ -110,9 +110,9 @@ def test_the_gradient_of_cross_entropy_takes_no_sum(shape, reduction):
     def loss(x, targets):
         return F.cross_entropy(x, targets, weights.to(x.device), ignore_index=2, reduction=reduction)
 
-    names = assert_agrees(loss, randn(*shape), targets)
-    assert "softmax" in names
-    assert "softmax_gradient" not in names
+    names = assert_agrees(loss, randn(*shape).movedim(1, -1).contiguous().movedim(-1, 1), targets)
+    assert {"softmax", "cross_entropy_gradient"} <= set(names)
+    assert_agrees(loss, randn(*shape), targets)
 
 
 def sampled(x, grid):
@@ -178,3 +178,13 @@ def test_rows_are_added_in_place():
     table, index, rows = randn(50, 16).to("xla"), torch.tensor([3, 3, 7]).to("xla"), randn(3, 16).to("xla")
     text = lazuli.runtime.stablehlo([table.sin().index_add_(0, index, rows)], tuned=True)
     assert re.search(r"lazuli_scatter.* over ", text)
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_pixel_shuffles_are_one_pass(factor):
+    x = randn(2, 3 * factor**2, 17, 19)
+    assert assert_agrees(nn.PixelShuffle(factor), x, tolerance=0).count("interleave") >= 1
+    assert (
+        assert_agrees(nn.PixelUnshuffle(factor), F.pixel_shuffle(x, factor), tolerance=0).count("interleave")
+        >= 1
+    )

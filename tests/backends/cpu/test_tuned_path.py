@@ -216,7 +216,8 @@ def test_images_stay_channels_last_between_kernels():
 
     _, placed = with_kernels(step)
     assert placed["conv"] == 6
-    assert placed["transpose"] <= 2  # Of the input, for the first layer's two passes.
+    assert "transpose" not in placed
+    assert placed["interleave"] <= 2  # Of the input, for the first layer's two passes.
 
 
 def test_a_slice_that_moves_between_kernels():

@@ -84,8 +84,9 @@ typedef struct {
 
 extern const lz_kernel_call_info lz_kernel_calls[LZ_CALL_COUNT];
 
-// A fusion's parameters go on past their struct.
+// A fusion's parameters go on past their struct, and a chain's end early.
 static inline size_t lz_kernel_call_param_bytes(lz_kernel_call call, const void *params) {
+  if (call == LZ_CALL_CHAIN) return lz_chain_bytes(params);
   return call == LZ_CALL_FUSION ? (size_t)lz_fusion_bytes(params) : lz_kernel_calls[call].param_bytes;
 }
 

@@ -36,3 +36,22 @@ bool lz_fusion_run(const lz_cpu *cpu, const lz_fusion *fusion, void *const *buff
   return lz_cpu_run(
       cpu, &(lz_tasks){lz_ceil_div(fusion->count, p.task_elements), cycles, scratch_floats, fusion_task, &p});
 }
+
+bool lz_fusion_overwrites(const lz_fusion *fusion, int operand, int result) {
+  int read_as = -1;
+  for (int i = 0; i < fusion->input_count; i++) {
+    const lz_fusion_input *input = &lz_fusion_inputs(fusion)[i];
+    if (input->buffer != operand) continue;
+    if (read_as >= 0 || input->size[LZ_FUSION_RANK - 1] != fusion->count ||
+        input->stride[LZ_FUSION_RANK - 1] != 1)
+      return false;
+    read_as = i;
+  }
+  bool is_written = false;
+  for (int i = 0; i < fusion->instruction_count; i++) {
+    const lz_instruction *step = &lz_fusion_instructions(fusion)[i];
+    if (is_written && (step->a == read_as || step->b == read_as || step->c == read_as)) return false;
+    is_written |= step->target == fusion->input_count + result;
+  }
+  return true;
+}

@@ -58,6 +58,19 @@ bool lz_run_softmax_gradient_call(const lz_cpu *cpu, const lz_softmax_params *p,
   return lz_rows_softmax(cpu, &p->form, OPERAND(1), OPERAND(0), RESULT(0));
 }
 
+bool lz_run_cross_entropy_gradient_call(const lz_cpu *cpu, const lz_rows_params *p, void *const *in,
+                                        void *const *out) {
+  return lz_rows_cross_entropy_gradient(cpu, p->shape, OPERAND(0), in[1], in[2], RESULT(0));
+}
+
+bool lz_run_chain_call(const lz_cpu *cpu, const lz_chain *p, void *const *in, void *const *out) {
+  return lz_chain_run(cpu, p, in, out);
+}
+
+bool lz_run_interleave_call(const lz_cpu *cpu, const lz_interleaving *p, void *const *in, void *const *out) {
+  return lz_interleaving_run(cpu, p, in[0], out[0]);
+}
+
 bool lz_run_gather_call(const lz_cpu *cpu, const lz_along *p, void *const *in, void *const *out) {
   return lz_along_gather(cpu, p, in[0], in[1], out[0]);
 }
@@ -100,7 +113,12 @@ bool lz_run_sample_grid_call(const lz_cpu *cpu, const lz_sampling *p, void *cons
 }
 
 bool lz_kernel_call_overwrites(lz_kernel_call call, const void *params, int operand, int result) {
-  (void)params, (void)result;
-  return call == LZ_CALL_SOFTMAX || call == LZ_CALL_SOFTMAX_GRADIENT ||
-         (call == LZ_CALL_SCATTER && operand == 0);
+  switch (call) {
+    case LZ_CALL_CHAIN: return lz_chain_overwrites(params, operand, result);
+    case LZ_CALL_SOFTMAX_GRADIENT: return true;
+    case LZ_CALL_SOFTMAX:
+    case LZ_CALL_CROSS_ENTROPY_GRADIENT:
+    case LZ_CALL_SCATTER: return operand == 0;
+    default: return false;
+  }
 }

@@ -3,7 +3,9 @@
 #define LZ_BACKENDS_CPU_KERNELS_LAYER_CALLS_H_
 
 #include "backends/cpu/kernels/along.h"
+#include "backends/cpu/kernels/chain.h"
 #include "backends/cpu/kernels/groups.h"
+#include "backends/cpu/kernels/interleave.h"
 #include "backends/cpu/kernels/rows.h"
 #include "backends/cpu/kernels/sample.h"
 #include "backends/cpu/kernels/shift.h"
@@ -35,11 +37,14 @@ typedef struct {
   X(LAYER_NORM_GRADIENT, layer_norm_gradient, lz_rows_params, false) /* as lz_layer_norm_grad */ \
   X(RMS_NORM, rms_norm, lz_rows_params, false)        /* x, epsilon, [scale] -> y, inverse_rms, [unit] */ \
   X(GROUP_NORM, group_norm, lz_channel_groups, false) /* as lz_group_norm */ \
-  X(GROUP_NORM_GRADIENT, group_norm_gradient, lz_channel_groups, false) /* as lz_group_norm_grad */ \
-  X(SOFTMAX, softmax, lz_softmax_params, false)                         /* x -> y */ \
-  X(SOFTMAX_GRADIENT, softmax_gradient, lz_softmax_params, false)       /* dy, y -> dx */ \
-  X(GATHER, gather, lz_along, false)                                    /* x, indices -> y */ \
-  X(SCATTER, scatter, lz_along, false)                                  /* x, indices, updates -> y */ \
+  X(GROUP_NORM_GRADIENT, group_norm_gradient, lz_channel_groups, false)    /* as lz_group_norm_grad */ \
+  X(SOFTMAX, softmax, lz_softmax_params, false)                            /* x -> y */ \
+  X(SOFTMAX_GRADIENT, softmax_gradient, lz_softmax_params, false)          /* dy, y -> dx */ \
+  X(CROSS_ENTROPY_GRADIENT, cross_entropy_gradient, lz_rows_params, false) /* y, classes, values -> dx */ \
+  X(CHAIN, chain, lz_chain, false)                                         /* operands -> results */ \
+  X(INTERLEAVE, interleave, lz_interleaving, false)                        /* x -> transposed */ \
+  X(GATHER, gather, lz_along, false)                                       /* x, indices -> y */ \
+  X(SCATTER, scatter, lz_along, false)                                     /* x, indices, updates -> y */ \
   X(CHECK_INDICES, check_indices, lz_index_range, false)    /* indices -> whether any is outside */ \
   X(SHIFT, shift, lz_shift_params, false)                   /* x, starts... -> y */ \
   X(SHIFT_GRADIENT, shift_gradient, lz_shift_params, false) /* dy -> dx */ \

@@ -214,3 +214,15 @@ bool lz_rows_softmax(const lz_cpu *cpu, const lz_softmax_form *form, lz_floats x
   return lz_cpu_run(cpu,
                     &(lz_tasks){lz_ceil_div(f.outer, p.task_outer) * p.pieces, cycles, 0, columns_task, &p});
 }
+
+static void cross_entropy_block(const plan *p, const block *b) {
+  const lz_one_hot_args *all = p->context;
+  p->simd->cross_entropy_gradient(&(lz_one_hot_args){
+      b->rows, p->shape.cols, b->in[0], all->classes + b->first_row, all->values + b->first_row, b->out[0]});
+}
+
+bool lz_rows_cross_entropy_gradient(const lz_cpu *cpu, lz_columns shape, lz_floats y, const int32_t *classes,
+                                    const float *values, lz_floats out) {
+  const lz_one_hot_args all = {.classes = classes, .values = values};
+  return run_rows(cpu, &(plan){shape, 1, cross_entropy_block, &all, .in = {y}, .out = {out}});
+}

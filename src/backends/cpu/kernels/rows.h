@@ -44,4 +44,8 @@ typedef struct {
 bool lz_rows_softmax(const lz_cpu *cpu, const lz_softmax_form *form, lz_floats x, lz_floats dy,
                      lz_floats out);
 
+// As lz_one_hot_args. `out` may be `y`.
+bool lz_rows_cross_entropy_gradient(const lz_cpu *cpu, lz_columns shape, lz_floats y, const int32_t *classes,
+                                    const float *values, lz_floats out);
+
 #endif  // LZ_BACKENDS_CPU_KERNELS_ROWS_H_

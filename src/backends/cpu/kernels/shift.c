@@ -32,38 +32,56 @@ static inline int64_t source_of(lz_shift_edge edge, const lz_shift_axis *axis, i
 
 // ---- Forward ----
 
-static inline void copy_cell(char *to, const char *from, int64_t bytes) {
-  switch (bytes) {
-    case 2: memcpy(to, from, 2); break;
-    case 4: memcpy(to, from, 4); break;
-    default: memcpy(to, from, (size_t)bytes);
-  }
-}
-
-static inline void copy_beyond(const plan *p, const char *from, int64_t first, int64_t end, char *to) {
-  const int64_t bytes = p->cell_bytes;
-  if (p->edge == LZ_SHIFT_WRAP && first < end) {
-    memcpy(to + first * bytes, from + source_of(p->edge, &p->line, first) * bytes,
-           (size_t)((end - first) * bytes));
-    return;
-  }
-  for (int64_t i = first; i < end; i++)
-    copy_cell(to + i * bytes, from + source_of(p->edge, &p->line, i) * bytes, bytes);
-}
-
 // The cells from `first` to `end` of a line. Those from `inside` to `beyond` need no edge.
 typedef struct {
   int64_t first, inside, beyond, end;
 } piece;
 
-static inline void copy_line(const plan *p, piece cells, const char *from, char *to) {
-  const int64_t bytes = p->cell_bytes;
-  copy_beyond(p, from, cells.first, cells.inside, to);
-  if (cells.inside < cells.beyond) {
-    memcpy(to + cells.inside * bytes, from + (cells.inside + p->line.start) * bytes,
-           (size_t)((cells.beyond - cells.inside) * bytes));
+#define SPECIALIZED static inline __attribute__((always_inline))
+
+SPECIALIZED void copy_beyond(const plan *p, int64_t bytes, const char *from, int64_t first, int64_t end,
+                             char *to) {
+  if (first == end) return;
+  from += source_of(p->edge, &p->line, first) * bytes;
+  if (p->edge == LZ_SHIFT_WRAP) {
+    memcpy(to + first * bytes, from, (size_t)((end - first) * bytes));
+    return;
   }
-  copy_beyond(p, from, cells.beyond, cells.end, to);
+  const int64_t step = p->edge == LZ_SHIFT_REFLECT ? -bytes : 0;
+#pragma GCC unroll 1
+  for (int64_t i = 0; i < end - first; i++) memcpy(to + (first + i) * bytes, from + i * step, (size_t)bytes);
+}
+
+// `count` lines that follow each other on both sides.
+SPECIALIZED void copy_sized(const plan *p, int64_t bytes, piece cells, int64_t count, const char *from,
+                            char *to) {
+  const size_t inside_bytes = (size_t)((cells.beyond - cells.inside) * bytes);
+  for (; count > 0; count--, from += p->line.length * bytes, to += p->line.result_length * bytes) {
+    copy_beyond(p, bytes, from, cells.first, cells.inside, to);
+    if (inside_bytes)
+      memcpy(to + cells.inside * bytes, from + (cells.inside + p->line.start) * bytes, inside_bytes);
+    copy_beyond(p, bytes, from, cells.beyond, cells.end, to);
+  }
+}
+
+// Copies the line at `places`, and up to `most` in all while they follow it. Returns how many.
+static int64_t copy_lines(const plan *given, const int64_t *places, piece cells, int64_t most, char *to) {
+  const plan p = *given;  // A copy cannot alias the stores.
+  int64_t source = 0, count = 1;
+  for (int dim = 0; dim < p.rank; dim++) {
+    const lz_shift_axis *axis = &p.axes[dim];
+    const int64_t at = source_of(p.edge, axis, places[dim]);
+    source = source * axis->length + at;
+    const bool goes_on = p.edge == LZ_SHIFT_WRAP || at == places[dim] + axis->start;
+    count = goes_on ? lz_min64(most, lz_min64(axis->length - at, axis->result_length - places[dim])) : 1;
+  }
+  const char *from = p.from + source * p.line.length * p.cell_bytes;
+  switch (p.cell_bytes) {
+    case 2: copy_sized(&p, 2, cells, count, from, to); break;
+    case 4: copy_sized(&p, 4, cells, count, from, to); break;
+    default: copy_sized(&p, p.cell_bytes, cells, count, from, to);
+  }
+  return count;
 }
 
 // ---- Backward ----
@@ -146,10 +164,9 @@ static void shift_task(void *context, int64_t task, float *scratch) {
       memset(to + cells.first * p.cell_bytes, 0, (size_t)((cells.end - cells.first) * p.cell_bytes));
       fold_lines(context, places, 0, 0, cells, (float *)to);
     } else {
-      int64_t source = 0;
-      for (int dim = 0; dim < p.rank; dim++)
-        source = source * p.axes[dim].length + source_of(p.edge, &p.axes[dim], places[dim]);
-      copy_line(&p, cells, p.from + source * p.line.length * p.cell_bytes, to);
+      const int64_t more = copy_lines(context, places, cells, end - line, to) - 1;
+      line += more;
+      if (more) places[p.rank - 1] += more;
     }
     for (int dim = p.rank - 1; dim >= 0 && ++places[dim] == written_length(&p, &p.axes[dim]); dim--)
       places[dim] = 0;

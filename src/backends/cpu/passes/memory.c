@@ -1,5 +1,6 @@
 // Places the kernels whose speed is that of memory: reductions, running totals and transposes.
 #include "backends/cpu/passes/passes.h"
+#include "backends/cpu/passes/strided.h"
 
 enum { SMALL_ARRAY = 4096 };           // Elements below which a fusion reads across a transpose as fast.
 enum { LARGE_CAST_BYTES = 32 << 20 };  // From which a reduction is better off converting as it goes.
@@ -57,10 +58,49 @@ static lz_value place_scan(const lz_node *node, lz_value x) {
   return lz_place_call(LZ_CALL_SCAN, &params, &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*x->type)});
 }
 
+// `woven` is `loose` with its dimensions in that order. False unless its last is a few strands, and the one
+// before runs along them.
+static bool describe_weave(lz_value woven, lz_value loose, lz_shape order, lz_interleaving *out) {
+  enum { SHORT_STRAND = 8, MOST_LOOPS = LZ_WEAVE_RANK + 2 };
+  const lz_strided whole = lz_strided_whole(loose);
+  int64_t size[MOST_LOOPS], stride[MOST_LOOPS];  // From the innermost.
+  int count = 0;
+  for (int dim = order.rank - 1; dim >= 0; dim--) {
+    const int64_t step = whole.strides[order.dims[dim]];
+    if (lz_dim(woven, dim) == 1) continue;
+    if (count == 0 || step != size[count - 1] * stride[count - 1]) {
+      if (count == MOST_LOOPS) return false;
+      size[count] = 1;
+      stride[count++] = step;
+    }
+    size[count - 1] *= lz_dim(woven, dim);
+  }
+  if (count < 2 || size[0] > LZ_MOST_STRANDS || stride[1] != 1 || size[1] < SHORT_STRAND) return false;
+  *out = (lz_interleaving){.length = size[1], .strands = size[0], .strand_stride = stride[0]};
+  for (int i = 2; i < MOST_LOOPS; i++) {
+    out->size[MOST_LOOPS - 1 - i] = i < count ? size[i] : 1;
+    out->stride[MOST_LOOPS - 1 - i] = i < count ? stride[i] : 0;
+  }
+  return true;
+}
+
+static lz_value place_interleave(const lz_node *node, lz_value x) {
+  const lz_shape order = lz_shape_from(node->attrs, node->attr_count);
+  lz_interleaving params;
+  if (!describe_weave(node->results, x, order, &params)) {
+    if (!describe_weave(x, node->results, lz_permutation_inverse(order), &params)) return NULL;
+    params.unravels = true;
+  }
+  return lz_place_call(LZ_CALL_INTERLEAVE, &params,
+                       &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*node->results->type)});
+}
+
 // An exchange of two runs of dimensions that end the shape.
 static lz_value place_transpose(const lz_node *node, lz_value x) {
   const int rank = lz_rank(x);
   if (lz_count(x) < SMALL_ARRAY || x->node->prim == LZ_BROADCAST) return NULL;
+  lz_value interleaved = place_interleave(node, x);
+  if (interleaved) return interleaved;
   int first = 0;
   while (first < rank && node->attrs[first] == first) first++;
   if (first == rank) return NULL;

@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-// The longest parameters are a fusion's.
-enum { MOST_PARAM_WORDS = 1024 };
+// The longest parameters are a chain's.
+enum { MOST_PARAM_WORDS = sizeof(lz_chain) / sizeof(int64_t) };
+_Static_assert(sizeof(lz_chain) >= sizeof(lz_fusion_storage), "a fusion's are no longer");
 
 lz_value lz_place_call_in(lz_graph *graph, lz_kernel_call call, const void *params,
                           const lz_node_spec *spec) {
@@ -89,6 +90,11 @@ lz_status lz_place_kernels(const lz_program *source, lz_program **out_program) {
     if (status) return status;
   }
 
-  *out_program = latest;
-  return NULL;
+  lz_status status = lz_place_chains(latest, out_program);
+  if (status || *out_program) {
+    lz_program_release(latest);
+  } else {
+    *out_program = latest;
+  }
+  return status;
 }

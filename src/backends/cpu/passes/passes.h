@@ -93,8 +93,10 @@ bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value
 bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                             lz_value *out_results);
 
-// ---- The last pass ----
+// ---- The last passes ----
 
 LZ_MUST_USE lz_status lz_place_fusions(const lz_program *source, lz_program **out_program);
+// Gives no program if there is no chain.
+LZ_MUST_USE lz_status lz_place_chains(const lz_program *source, lz_program **out_program);
 
 #endif  // LZ_BACKENDS_CPU_PASSES_PASSES_H_

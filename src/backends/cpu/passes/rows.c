@@ -60,40 +60,53 @@ static bool repeats_along(lz_value x, int dim) {
   return lz_shape_equal(&collapsed, &x->node->operands[0]->type->shape);
 }
 
-// The sum along `dim` of select(iota == classes, values, 0), which is the gradient of a loss that picks one
-// class, or NULL for any other value. That may have been rounded to 16 bits and widened again.
-static lz_value sum_of_one_hot(lz_value x, int dim) {
+typedef struct {
+  lz_value classes, values;  // One of each for each row.
+} one_hot;
+
+// select(iota == classes, values, 0), which is the gradient of a loss that picks one class along `dim`. It
+// may have been rounded to 16 bits and widened again.
+static bool match_one_hot(lz_value x, int dim, one_hot *out) {
   int64_t element = 0;
   lz_value narrow = x->node->prim == LZ_CONVERT ? lz_narrowest_floats(x, &element) : x;
   const lz_node *select = narrow->node->prim == LZ_CONVERT ? narrow->node->operands[0]->node : narrow->node;
-  if (select->prim != LZ_SELECT || lz_dtype_of(select->results) != LZ_F32) return NULL;
+  if (select->prim != LZ_SELECT || lz_dtype_of(select->results) != LZ_F32) return false;
   const lz_node *compare = select->operands[0]->node;
   if (!lz_is_constant(select->operands[2], 0) || compare->prim != LZ_COMPARE || compare->attrs[0] != LZ_EQ)
-    return NULL;
+    return false;
   lz_value iota = compare->operands[0], classes = compare->operands[1], values = select->operands[1];
   if (iota->node->prim != LZ_IOTA || iota->node->attrs[0] != dim || lz_dtype_of(iota) != LZ_I32 ||
-      lz_dim(x, dim) >= INT32_MAX || !repeats_along(classes, dim) || !repeats_along(values, dim)) {
-    return NULL;
+      !repeats_along(classes, dim) || !repeats_along(values, dim)) {
+    return false;
   }
-  classes = classes->node->operands[0];
-  values = lz_convert(lz_convert(values->node->operands[0], lz_dtype_of(narrow)), LZ_F32);
-  lz_value is_inside = lz_and(lz_ge(classes, lz_const_like(classes, 0)),
-                              lz_lt(classes, lz_const_like(classes, (double)lz_dim(x, dim))));
-  return lz_select(is_inside, values, lz_const_like(values, 0));
+  *out = (one_hot){classes->node->operands[0],
+                   lz_convert(lz_convert(values->node->operands[0], lz_dtype_of(narrow)), LZ_F32)};
+  return true;
 }
 
-// The gradient of a cross-entropy needs no sum, so it is one fusion, and its one-hot operand is never stored.
-static lz_value place_cross_entropy_gradient(const lz_rewriter *rewriter, const lz_node *node) {
+// The gradient of a cross-entropy needs no sum, and its one-hot operand is never made.
+static lz_value place_cross_entropy_gradient(lz_rewriter *rewriter, const lz_node *node, lz_dtype dtype) {
   const lz_softmax_attrs *attrs = lz_node_attrs(node);
-  if (node->prim != LZ_SOFTMAX_GRAD || !attrs->is_log || lz_dtype_of(node->results) != LZ_F32) return NULL;
-  lz_value grad = operand_of(rewriter, node, 0), y = operand_of(rewriter, node, 1);
-  lz_value total = y->node->prim == LZ_TRANSPOSE ? NULL : sum_of_one_hot(grad, (int)attrs->dim);
-  return total ? lz_sub(grad, lz_mul(lz_exp(y), total)) : NULL;
+  if (node->prim != LZ_SOFTMAX_GRAD || !attrs->is_log) return NULL;
+  lz_value y = operand_of(rewriter, node, 1);
+  const lz_storage_order stored = lz_storage_order_of(rewriter, y);
+  one_hot grad;
+  if (stored.order.dims[attrs->dim] != lz_rank(y) - 1 ||
+      !match_one_hot(operand_of(rewriter, node, 0), (int)attrs->dim, &grad))
+    return NULL;
+  y = lz_to_storage_order(&stored, y);
+  lz_rows_params params = {{lz_count(y) / lz_dim(y, -1), lz_dim(y, -1)}, {.out = {lz_float_element(dtype)}}};
+  const lz_node_spec spec = {
+      LZ_OPERANDS(lz_narrowest_floats(y, &params.elements.in[0]), lz_to_storage_order(&stored, grad.classes),
+                  lz_to_storage_order(&stored, grad.values)),
+      LZ_RESULTS(lz_type_make(dtype, lz_shape_of(y)))};
+  return lz_from_storage_order(rewriter, &stored,
+                               lz_place_call(LZ_CALL_CROSS_ENTROPY_GRADIENT, &params, &spec));
 }
 
 static lz_value place_softmax(lz_rewriter *rewriter, const lz_node *node, lz_dtype dtype) {
-  lz_value fused = place_cross_entropy_gradient(rewriter, node);
-  if (fused) return lz_convert(fused, dtype);
+  lz_value fused = place_cross_entropy_gradient(rewriter, node, dtype);
+  if (fused) return fused;
   const lz_softmax_attrs *attrs = lz_node_attrs(node);
   const int last = node->operand_count - 1;
   const lz_storage_order stored = lz_storage_order_of(rewriter, operand_of(rewriter, node, last));

@@ -145,6 +145,17 @@ static lz_value join_gemms(const lz_rewriter *rewriter, const lz_node *node, con
   return first == operands[0] ? sum : swapped(sum);
 }
 
+// The GEMM that ends a longer sum can then add the rest as it stores, and only the total is transposed.
+static lz_value add_under_transposes(const lz_rewriter *rewriter, const lz_node *node,
+                                     const lz_value *operands) {
+  const bool are_transposed =
+      operands[0]->node->prim == LZ_TRANSPOSE && operands[1]->node->prim == LZ_TRANSPOSE;
+  if (!are_transposed || rewriter->uses[node->operands[0]->id] != 1 ||
+      !private_gemm(rewriter, node->operands[1]))
+    return NULL;
+  return swapped(lz_add(swapped(operands[0]), swapped(operands[1])));
+}
+
 static bool simplify(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                      lz_value *out_results) {
   lz_value result = node->results;
@@ -156,6 +167,7 @@ static bool simplify(lz_rewriter *rewriter, const lz_node *node, const lz_value 
       *out_results = read_past_updates(lz_node_attrs(node), operands[0]);
   } else if (node->prim == LZ_ADD && lz_rank(result) == 2 && lz_dtype_of(result) == LZ_F32) {
     *out_results = join_gemms(rewriter, node, operands);
+    if (!*out_results) *out_results = add_under_transposes(rewriter, node, operands);
   }
   return *out_results != NULL || lz_rewrite_idiom(node, operands, out_results);
 }

@@ -9,6 +9,13 @@ lz_loop *lz_loop_of(int index, lz_dtype dtype) {
   return kTables[dtype][index];
 }
 
+int lz_loop_index(lz_prim prim, const int64_t *attrs, bool *out_swaps) {
+  static const int kComparisons[] = {[LZ_EQ] = LZ_LOOP_EQ, [LZ_NE] = LZ_LOOP_NE, [LZ_LT] = LZ_LOOP_LT,
+                                     [LZ_LE] = LZ_LOOP_LE, [LZ_GT] = LZ_LOOP_LT, [LZ_GE] = LZ_LOOP_LE};
+  *out_swaps = prim == LZ_COMPARE && attrs[0] >= LZ_GT;
+  return prim == LZ_COMPARE ? kComparisons[attrs[0]] : (int)prim;
+}
+
 typedef struct {
   lz_nest nest;
   const void *data;
@@ -42,6 +49,11 @@ LZ_VECTORIZED static void select_run(int bytes, int64_t count, const uint8_t *co
     case 8: SELECT(64, 1) break;
     default: SELECT(64, 2)
   }
+}
+
+void lz_select_run(int bytes, int64_t count, const uint8_t *conditions, const void *if_true,
+                   const void *if_false, void *out) {
+  select_run(bytes, count, conditions, if_true, if_false, out);
 }
 
 static bool is_uniform(const lz_nest *nest) { return nest->rank <= 1 && lz_nest_loop(nest, 0).from == 0; }
@@ -92,10 +104,7 @@ bool lz_evaluate_elementwise(const lz_cpu *cpu, const lz_node *node, const lz_op
   p.count = lz_count(node->results);
   p.result = results[0];
   if (p.prim != LZ_CONVERT && p.prim != LZ_SELECT) {
-    static const int kComparisons[] = {[LZ_EQ] = LZ_LOOP_EQ, [LZ_NE] = LZ_LOOP_NE, [LZ_LT] = LZ_LOOP_LT,
-                                       [LZ_LE] = LZ_LOOP_LE, [LZ_GT] = LZ_LOOP_LT, [LZ_GE] = LZ_LOOP_LE};
-    const int index = p.prim == LZ_COMPARE ? kComparisons[node->attrs[0]] : (int)p.prim;
-    swaps = p.prim == LZ_COMPARE && node->attrs[0] >= LZ_GT;
+    const int index = lz_loop_index(p.prim, node->attrs, &swaps);
     if (!lz_loop_of(index, given)) {
       loaded = lz_dtype_widen(given);
       p.computed = lz_dtype_widen(p.dtype);

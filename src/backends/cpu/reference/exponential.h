@@ -1,5 +1,5 @@
-// exp and tanh in float64, without calls or branches, so that loops over them are vectorized. They are off by
-// at most one and three units in the last place.
+// exp, tanh and erf in float64, without calls or branches, so that loops over them are vectorized. They are
+// off by at most one, three and three units in the last place.
 #ifndef LZ_BACKENDS_CPU_REFERENCE_EXPONENTIAL_H_
 #define LZ_BACKENDS_CPU_REFERENCE_EXPONENTIAL_H_
 
@@ -40,10 +40,29 @@ static inline double lz_inline_exp(double x) {
   return (1 + lz_reduced_expm1(x, k)) * lz_power_of_two(half) * lz_power_of_two(k - half);
 }
 
+// For |x| up to 700.
+static inline double lz_bounded_expm1(double x) {
+  const double k = lz_nearest_whole(x * M_LOG2E), scale = lz_power_of_two(k);
+  return scale * lz_reduced_expm1(x, k) + (scale - 1);
+}
+
 static inline double lz_inline_tanh(double x) {
-  const double twice = fabs(x) > 20 ? 40 : 2 * fabs(x), k = lz_nearest_whole(twice * M_LOG2E);
-  const double scale = lz_power_of_two(k), excess = scale * lz_reduced_expm1(twice, k) + (scale - 1);
+  const double excess = lz_bounded_expm1(fabs(x) > 20 ? 40 : 2 * fabs(x));
   return copysign(excess / (excess + 2), x);
+}
+
+// erfc(x) = exp(-x (2 / sqrt(pi) + x p / q)), where p / q is a minimax fit from 0 to 6, weighted for erf.
+static inline double lz_inline_erf(double x) {
+  const double s = fabs(x) > 6 ? 6 : fabs(x), s2 = s * s, s4 = s2 * s2;
+  const double p_low =
+      (0.6366197723675818 + s * 1.1656439426110154) + s2 * (0.9983864836611211 + s * 0.5059087794621221);
+  const double p_high = (0.16047177140062976 + s * 0.031045123856526746) +
+                        s2 * (0.003220479168704646 + s * 0.00011788733040806014);
+  const double q_low = (1 + s * 1.66955439564232) + s2 * (1.3287844892548246 + s * 0.6306610839578769);
+  const double q_high = (0.18806787773925052 + s * 0.03426952235407754) +
+                        s2 * (0.003351087738880363 + s * 0.00011790837349755024);
+  const double exponent = s + (s * 0.12837916709551257 + s2 * (p_low + s4 * p_high) / (q_low + s4 * q_high));
+  return copysign(lz_bounded_expm1(-exponent), x);
 }
 
 #endif  // LZ_BACKENDS_CPU_REFERENCE_EXPONENTIAL_H_

@@ -21,6 +21,11 @@ LZ_DTYPES(LZ_DECLARE_TABLE)
 // combiners have loops in every dtype that they take.
 lz_loop *lz_loop_of(int index, lz_dtype dtype);
 
+// The loop for a binary or unary primitive or a COMPARE, and whether it takes the operands swapped.
+int lz_loop_index(lz_prim prim, const int64_t *attrs, bool *out_swaps);
+void lz_select_run(int bytes, int64_t count, const uint8_t *conditions, const void *if_true,
+                   const void *if_false, void *out);
+
 // Floats saturate as integers, where NaN is 0, and integers wrap. Both dtypes are complex or neither is. The
 // runs may be the same memory if their elements are of one size.
 void lz_convert_run(lz_dtype from, lz_dtype to, int64_t count, const void *x, void *out);

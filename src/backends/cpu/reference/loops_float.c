@@ -35,7 +35,7 @@
   X(N, T, ASINH, T, asinh##f(a)) \
   X(N, T, ACOSH, T, acosh##f(a)) \
   X(N, T, ATANH, T, atanh##f(a)) \
-  X(N, T, ERF, T, erf##f(a)) \
+  X(N, T, ERF, T, lz_inline_erf(a)) \
   X(N, T, ERFC, T, erfc##f(a)) \
   X(N, T, ERFINV, T, lz_inverse_erf(a)) \
   X(N, T, LGAMMA, T, lz_log_gamma(a)) \

@@ -176,9 +176,9 @@ static inline int64_t lz_fusion_slot_floats(const lz_fusion *fusion) {
   return (whole_vectors < LZ_FUSION_BLOCK ? whole_vectors : LZ_FUSION_BLOCK) + LZ_FUSION_SPARE;
 }
 
-// Computes elements [first, end), from the start of a block. An output may be the very buffer of an input
-// with elements of its size that is read in order, if no instruction after the one that writes it reads that
-// input.
+// Computes elements [first, end), from the start of a block if it sums them. An output may be the very buffer
+// of an input with elements of its size that is read in order, if no instruction after the one that writes it
+// reads that input.
 typedef struct {
   const lz_fusion *fusion;
   void *const *buffers, *const *outputs;

@@ -1,8 +1,8 @@
-// Sums of rows that indices choose, and the check of indices.
+// Sums and copies of rows that indices choose, and the check of indices.
 #include "backends/cpu/simd/row_sums.h"
 
-void LZ_SIMD(add_rows)(const lz_add_rows_args *args) {
-  const lz_add_rows_args a = *args;  // A copy cannot alias the stores.
+void LZ_SIMD(add_rows)(const lz_rows_args *args) {
+  const lz_rows_args a = *args;  // A copy cannot alias the stores.
   for (int64_t i = 0; i < a.count; i++) {
     const float *from = a.from + a.sources[i] * a.width;
     float *to = a.to + a.targets[i] * a.width;
@@ -10,6 +10,15 @@ void LZ_SIMD(add_rows)(const lz_add_rows_args *args) {
       lz_vec_store_first(to + at, lz_vec_load_first(to + at, count) + lz_vec_load_first(from + at, count),
                          count);
     });
+  }
+}
+
+void LZ_SIMD(take_rows)(const lz_rows_args *args) {
+  const lz_rows_args a = *args;
+  for (int64_t i = 0; i < a.count; i++) {
+    const float *from = a.from + a.sources[i] * a.width;
+    float *to = a.to + i * a.width;
+    LZ_FOR_EACH_VECTOR(a.width, lz_vec_store_first(to + at, lz_vec_load_first(from + at, count), count));
   }
 }
 

@@ -50,13 +50,22 @@ typedef struct {
   float *out;
 } lz_softmax_args;
 
-// Row targets[i] of `to` += row sources[i] of `from`, in order.
+// The gradient of log-softmax for a `dy` that has values[i] at classes[i] of row i, and zeros elsewhere.
+typedef struct {
+  int64_t rows, length;
+  const float *y;  // May be `out`.
+  const int32_t *classes;
+  const float *values;
+  float *out;
+} lz_one_hot_args;
+
+// From row sources[i] of `from` to row targets[i] of `to`, in order.
 typedef struct {
   int64_t count, width;
   const int64_t *sources, *targets;
   const float *from;
   float *to;
-} lz_add_rows_args;
+} lz_rows_args;
 
 // Whether any is outside [0, size), for a positive size that their type holds.
 typedef struct {
@@ -93,7 +102,9 @@ typedef struct {
   X(void, plane_sums, lz_plane_args) \
   X(void, plane_affine, lz_plane_args) \
   X(void, softmax, lz_softmax_args) \
-  X(void, add_rows, lz_add_rows_args) \
+  X(void, cross_entropy_gradient, lz_one_hot_args) \
+  X(void, add_rows, lz_rows_args) \
+  X(void, take_rows, lz_rows_args) /* to rows 0, 1, ... */ \
   X(bool, any_outside, lz_range_args) \
   X(void, sample, lz_sample_args)
 

@@ -41,14 +41,15 @@ void LZ_SIMD(layer_norm)(const lz_norm_rows_args *args) {
   const lz_norm_rows_args n = *args;
   const float width = (float)n.width;
   // The statistics of all rows come first, so that no row waits for its own root and divisions.
-  for (int64_t row = 0; row < n.rows; row++)
-    n.mean[row] = lz_sum_row(n.x + row * n.width, 0, NULL, n.width).sum / width;
   for (int64_t row = 0; row < n.rows; row++) {
-    const lz_row_sums deviations = lz_sum_row(n.x + row * n.width, n.mean[row], NULL, n.width);
-    // What rounding took from the first sum shows up as the mean of the deviations.
-    const float error = deviations.sum / width, mean_square = deviations.product / width;
-    const float variance = isinf(mean_square) ? mean_square : mean_square - error * error;
-    if (isfinite(error)) n.mean[row] += error;
+    lz_row_sums sums = lz_sum_row(n.x + row * n.width, 0, NULL, n.width);
+    // A mean that is small beside the spread cancels little. Any other is only a guess to measure from.
+    const float rough = sums.sum / width,
+                guess = 8 * rough * sums.sum <= sums.product && isfinite(sums.product) ? 0 : rough;
+    if (guess != 0) sums = lz_sum_row(n.x + row * n.width, guess, NULL, n.width);
+    const float offset = sums.sum / width, mean_square = sums.product / width;
+    const float variance = isinf(mean_square) ? mean_square : mean_square - offset * offset;
+    n.mean[row] = isfinite(offset) ? guess + offset : guess;
     n.inverse_std[row] = 1 / sqrtf((variance < 0 ? 0 : variance) + n.epsilon);
   }
   for (int64_t row = 0; n.out && row < n.rows; row++) {
@@ -128,6 +129,8 @@ void LZ_SIMD(plane_affine)(const lz_plane_args *args) {
     const int64_t first = row * p.width;
     const float scale = p.scale[row], shift = p.shift[row], other_scale = p.other ? p.other_scale[row] : 0;
     LZ_FOR_EACH_VECTOR(p.width, {
+      // The next group is fetched while this one is written.
+      __builtin_prefetch(p.x + p.rows * p.width + first + at, 0, 2);
       const lz_vec v = (LOAD(p.x + first) - p.center) * scale + shift;
       STORE(p.out + first, p.other ? v + LOAD(p.other + first) * other_scale : v);
     });

@@ -43,10 +43,9 @@ typedef struct {
   dual weights[MOST_ALONG];
 } factor;
 
-static void find_factor(const lz_sampling *s, const float *numbers, float length, factor *out) {
+LZ_INLINE void find_factor(const lz_sampling *s, lz_vec numbers, float length, factor *out) {
   const float half = (length - (float)s->aligns_corners) / 2;
-  dual x = {lz_vec_rounded((lz_vec_load(numbers) + 1) * half) - (s->aligns_corners ? 0 : 0.5F),
-            lz_vec_splat(half)};
+  dual x = {lz_vec_rounded((numbers + 1) * half) - (s->aligns_corners ? 0 : 0.5F), lz_vec_splat(half)};
   if (s->taps < 4) x = padded(x, s, length);
   const lz_vec base = s->taps == 1 ? lz_vec_round(x.value) : lz_vec_floor(x.value), zero = {0};
   for (int i = 0; i < s->taps; i++) {
@@ -69,7 +68,8 @@ static void find_factor(const lz_sampling *s, const float *numbers, float length
 typedef struct {
   int count;
   factor factors[3];
-  _Alignas(lz_vec) int32_t pixels[MOST_TAPS][LZ_LANES];  // Negative outside.
+  _Alignas(lz_vec) int32_t pixels[MOST_TAPS][LZ_LANES];  // 0 outside.
+  lz_ivec inside[MOST_TAPS];
   _Alignas(lz_vec) float weights[MOST_TAPS][LZ_LANES];
   _Alignas(lz_vec) float blanks[LZ_LANES];  // What the zeros outside add: NaN for a point that is not finite.
 } taps;
@@ -79,10 +79,15 @@ LZ_INLINE int along(const lz_sampling *s, int tap, int dim) {
   return tap >> (s->taps / 2 * (s->rank - 1 - dim)) & (int)(s->taps - 1);
 }
 
-static void find_taps(const lz_sampling *s, const float *grid, int64_t points, taps *t) {
+LZ_INLINE void find_taps_of(const lz_sampling *s, const float *grid, int64_t points, taps *t) {
   for (int dim = 0; dim < s->rank; dim++) {
-    float numbers[LZ_LANES] = {0};
-    for (int64_t i = 0; i < points; i++) numbers[i] = grid[(i + 1) * s->rank - 1 - dim];
+    const float *first = grid + s->rank - 1 - dim;
+    lz_vec numbers = {0};
+    if (points == LZ_LANES) {
+      LZ_UNROLL for (int i = 0; i < LZ_LANES; i++) numbers[i] = first[i * s->rank];
+    } else {
+      for (int64_t i = 0; i < points; i++) numbers[i] = first[i * s->rank];
+    }
     find_factor(s, numbers, (float)s->sizes[dim], &t->factors[dim]);
   }
   t->count = 1 << (s->taps / 2 * s->rank);
@@ -96,10 +101,22 @@ static void find_taps(const lz_sampling *s, const float *grid, int64_t points, t
       weight *= t->factors[dim].weights[along(s, tap, dim)].value;
     }
     blank += weight * 0.0F;
+    t->inside[tap] = pixel >= 0;
+    pixel &= t->inside[tap];
     memcpy(t->pixels[tap], &pixel, sizeof pixel);
     lz_vec_store(t->weights[tap], weight);
   }
   lz_vec_store(t->blanks, blank);
+}
+
+static void find_taps(const lz_sampling *sampling, const float *grid, int64_t points, taps *t) {
+  lz_sampling s = *sampling;
+  if (s.rank != 2 || s.taps != 2) {
+    find_taps_of(sampling, grid, points, t);
+    return;
+  }
+  s.rank = s.taps = 2;  // The commonest case, with loops of a known length.
+  find_taps_of(&s, grid, points, t);
 }
 
 // From the gradient of each tap's weight.
@@ -127,33 +144,47 @@ typedef struct {
   float *image, *samples;  // Or their gradients; at the first point and channel.
 } cursor;
 
-// In any layout, `channels` scalars at a time.
-LZ_INLINE void visit_few(cursor c, taps *t, int channels) {
+// With a plane for each channel, a vector spans the points. Only the loads and stores of pixels are scalar,
+// and a tap outside takes pixel 0, so that they need no branch.
+LZ_INLINE void visit_planes(cursor c, taps *t, int channels) {
+#define EACH LZ_UNROLL for (int k = 0; k < channels; k++)
+  _Alignas(lz_vec) float values[MOST_TAPS][FEW][LZ_LANES];
+  lz_vec held[FEW];
+  const int count = t->count;
   const int64_t apart = c.image_channel_stride;
-  for (int64_t i = 0; i < c.points; i++, c.samples += c.pixel_stride) {
-    float held[FEW];
-    if (c.task == LZ_SAMPLE_VALUES) {
-      LZ_UNROLL for (int k = 0; k < channels; k++) held[k] = t->blanks[i];
-      for (int tap = 0; tap < t->count; tap++) {
-        if (t->pixels[tap][i] < 0) continue;
-        const float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride;
-        LZ_UNROLL for (int k = 0; k < channels; k++) held[k] += t->weights[tap][i] * pixel[k * apart];
-      }
-      LZ_UNROLL for (int k = 0; k < channels; k++) c.samples[k * c.sample_channel_stride] = held[k];
-      continue;
+  EACH held[k] = c.task == LZ_SAMPLE_VALUES
+                     ? lz_vec_load(t->blanks)
+                     : lz_vec_load_first(c.samples + k * c.sample_channel_stride, c.points);
+  if (c.task == LZ_SAMPLE_IMAGE_GRADIENT) {
+    for (int tap = 0; tap < count; tap++)
+      EACH lz_vec_store(values[tap][k],
+                        (lz_vec)((lz_ivec)(lz_vec_load(t->weights[tap]) * held[k]) & t->inside[tap]));
+    for (int64_t i = 0; i < c.points; i++) {
+      for (int tap = 0; tap < count; tap++) EACH c.image[t->pixels[tap][i] + k * apart] += values[tap][k][i];
     }
-    LZ_UNROLL for (int k = 0; k < channels; k++) held[k] = c.samples[k * c.sample_channel_stride];
-    for (int tap = 0; tap < t->count; tap++) {
-      if (t->pixels[tap][i] < 0) continue;
-      float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride, weight = t->weights[tap][i];
-      if (c.task == LZ_SAMPLE_IMAGE_GRADIENT) {
-        LZ_UNROLL for (int k = 0; k < channels; k++) pixel[k * apart] += weight * held[k];
-      } else {
-        LZ_UNROLL for (int k = 0; k < channels; k++) weight += pixel[k * apart] * held[k];
-        t->weights[tap][i] = weight;
-      }
+    return;
+  }
+  for (int tap = 0; tap < count; tap++) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < LZ_LANES; i++) {
+      const float *pixel = c.image + t->pixels[tap][i];
+      EACH memcpy(&values[tap][k][i], pixel + k * apart, sizeof(float));
     }
   }
+  for (int tap = 0; tap < count; tap++) {
+    lz_vec weight = lz_vec_load(t->weights[tap]);
+    EACH {
+      const lz_vec value = (lz_vec)((lz_ivec)lz_vec_load(values[tap][k]) & t->inside[tap]);
+      if (c.task == LZ_SAMPLE_VALUES) {
+        held[k] += weight * value;
+      } else {
+        weight += held[k] * value;
+      }
+    }
+    if (c.task != LZ_SAMPLE_VALUES) lz_vec_store(t->weights[tap], weight);
+  }
+  if (c.task == LZ_SAMPLE_VALUES)
+    EACH lz_vec_store_first(c.samples + k * c.sample_channel_stride, held[k], c.points);
+#undef EACH
 }
 
 // Channels-last, `vectors` at a time. Only `last` lanes of each are real.
@@ -164,7 +195,7 @@ LZ_INLINE void visit_vectors(cursor c, taps *t, int vectors, int64_t last) {
     lz_vec held[FEW];
     EACH held[v] = c.task == LZ_SAMPLE_VALUES ? lz_vec_splat(t->blanks[i]) : LOAD(c.samples);
     for (int tap = 0; tap < t->count; tap++) {
-      if (t->pixels[tap][i] < 0) continue;
+      if (!t->inside[tap][i]) continue;
       float *pixel = c.image + t->pixels[tap][i] * c.pixel_stride, weight = t->weights[tap][i];
       if (c.task == LZ_SAMPLE_VALUES) {
         EACH held[v] += weight * LOAD(pixel);
@@ -185,15 +216,15 @@ LZ_INLINE void visit_vectors(cursor c, taps *t, int vectors, int64_t last) {
 
 // Returns how many of the `left` channels it took.
 static int64_t visit(const cursor *c, taps *t, int64_t left) {
-  if (c->pixel_stride > 1 && left > FEW) {
+  if (c->pixel_stride > 1) {
     if (left >= FEW * LZ_LANES) return visit_vectors(*c, t, FEW, LZ_LANES), FEW * LZ_LANES;
     return visit_vectors(*c, t, 1, left), LZ_LANES;
   }
   switch (left) {
-    case 1: visit_few(*c, t, 1); break;
-    case 2: visit_few(*c, t, 2); break;
-    case 3: visit_few(*c, t, 3); break;
-    default: visit_few(*c, t, FEW);
+    case 1: visit_planes(*c, t, 1); break;
+    case 2: visit_planes(*c, t, 2); break;
+    case 3: visit_planes(*c, t, 3); break;
+    default: visit_planes(*c, t, FEW);
   }
   return FEW;
 }

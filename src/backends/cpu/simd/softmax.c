@@ -107,6 +107,18 @@ static void gradient_rows(const lz_softmax_args *s, int64_t first, int64_t rows)
   }
 }
 
+void LZ_SIMD(cross_entropy_gradient)(const lz_one_hot_args *args) {
+  const lz_one_hot_args h = *args;  // A copy cannot alias the stores.
+  for (int64_t row = 0; row < h.rows; row++) {
+    const float *y = h.y + row * h.length;
+    float *dx = h.out + row * h.length;
+    const bool is_inside = h.classes[row] >= 0 && h.classes[row] < h.length;
+    const float value = is_inside ? h.values[row] : 0;
+    LZ_FOR_EACH_VECTOR(h.length, STORE(dx, 0 - lz_vec_rounded(lz_vec_exp(LOAD(y)) * value)));
+    if (is_inside) dx[h.classes[row]] += value;
+  }
+}
+
 // ---- Columns ----
 
 enum { MOST_VECTORS = 16, BLOCK_ROWS = 64 };
