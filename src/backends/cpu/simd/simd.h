@@ -104,16 +104,20 @@ typedef struct {
   int64_t out_stride;
 } lz_weigh_rows_args;
 
-enum { LZ_DOUBLE_ROWS = 6 };
+typedef enum { LZ_NUMBER_DOUBLE, LZ_NUMBER_64_BITS, LZ_NUMBER_32_BITS } lz_number;
 
-// out[i * out_stride + j] += Σ a[k * rows + i] * b[k * lanes + j] in float64, for j below the build's
-// `lanes`.
+// out[i * out_stride + j] += Σ a[i * a_row + k * a_step] * b(k, j), with strides that count numbers. To
+// `multiply_numbers`, the rows of `b` are `b_stride` apart, and those of `out` have room for whole pairs of
+// vectors. To `dot_numbers` its columns are, `a_step` is 1, and `out` has room for whole LZ_LINES_AT_ONCE.
 typedef struct {
-  int64_t rows, depth;  // At most LZ_DOUBLE_ROWS rows.
+  lz_number number;
+  int64_t rows, cols, depth;
   const void *a, *b;
+  int64_t a_row, a_step, b_stride;
+  int64_t b_ahead;  // What lies so far past each element is fetched.
   void *out;
   int64_t out_stride;
-} lz_multiply_doubles_args;
+} lz_multiply_numbers_args;
 
 // Words [first, end) of a random stream, whose n-th four come from the counter plus n. 64 divides `first`.
 typedef struct {
@@ -243,7 +247,8 @@ typedef struct {
 // X(result, name, argument type)
 #define LZ_SIMD_ROUTINES(X) \
   X(void, multiply, lz_multiply_args) \
-  X(void, multiply_doubles, lz_multiply_doubles_args) \
+  X(void, multiply_numbers, lz_multiply_numbers_args) \
+  X(void, dot_numbers, lz_multiply_numbers_args) \
   X(void, multiply_bytes, lz_multiply_bytes_args) \
   X(void, dot_bytes, lz_multiply_bytes_args) \
   X(void, pack_bytes, lz_pack_bytes_args) \
