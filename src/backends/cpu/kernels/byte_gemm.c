@@ -9,6 +9,9 @@ enum {
   DOT_COLS = 32,
   MOST_TASK_ROWS = 64 * LZ_TILE_ROWS,
   BLOCK_WORDS = 128,
+  // For a few rows by a row-major `b`, each of whose rows is fetched as a stream.
+  STREAMED_COLS = 512,
+  STREAMED_DEPTH = 32,
   PREPARED_ROWS = 16
 };
 
@@ -21,7 +24,7 @@ typedef struct {
   int32_t *words;  // The rows of `a`, and then the 128s.
   int64_t stride;  // Of those.
   bool takes_dots;
-  int64_t task_rows, task_cols, col_tasks;
+  int64_t task_rows, task_cols, col_tasks, block_words;
 } plan;
 
 static void prepare_row(const plan *p, int64_t row) {
@@ -59,18 +62,25 @@ static void sum_dots(const plan *p, lz_multiply_bytes_args args, const int8_t *b
 static void sum_tiles(const plan *p, lz_multiply_bytes_args args, const int8_t *b, int64_t cols,
                       int32_t *panel) {
   const lz_byte_gemm *m = p->gemm;
-  const int64_t block_depth = BLOCK_WORDS * p->simd->bytes_in_word;
-  lz_multiply_bytes_args extra = {.rows = 1,
-                                  .a = p->words + m->rows * p->stride,
-                                  .b = panel,
-                                  .out = args.out + args.rows * args.out_stride};
+  const int64_t block_depth = p->block_words * p->simd->bytes_in_word;
+  const int32_t *extra_row = p->words + m->rows * p->stride;
+  uint32_t *sums = args.out;
   args.b = panel;
-  for (int64_t k = 0; k < m->depth; k += block_depth, args.a += BLOCK_WORDS, extra.a += BLOCK_WORDS) {
-    args.depth = extra.depth = lz_min64(block_depth, m->depth - k);
-    p->simd->pack_bytes(&(lz_pack_bytes_args){b + k * m->b_row_stride, args.depth, cols, m->b_row_stride,
-                                              m->b_col_stride, panel});
-    p->simd->multiply_bytes(&args);
-    if (m->a_is_signed) p->simd->multiply_bytes(&extra);
+  for (int64_t k = 0; k < m->depth; k += block_depth, args.a += p->block_words) {
+    args.depth = lz_min64(block_depth, m->depth - k);
+    for (int64_t col = 0; col < cols; col += p->simd->panel) {
+      p->simd->pack_bytes(&(lz_pack_bytes_args){b + k * m->b_row_stride + col * m->b_col_stride, args.depth,
+                                                lz_min64(p->simd->panel, cols - col), m->b_row_stride,
+                                                m->b_col_stride, panel});
+      args.out = sums + col;
+      p->simd->multiply_bytes(&args);
+      if (!m->a_is_signed) continue;
+      p->simd->multiply_bytes(&(lz_multiply_bytes_args){.rows = 1,
+                                                        .depth = args.depth,
+                                                        .a = extra_row,
+                                                        .b = panel,
+                                                        .out = args.out + args.rows * args.out_stride});
+    }
   }
 }
 
@@ -108,9 +118,15 @@ bool lz_byte_gemm_run(const lz_cpu *cpu, const lz_byte_gemm *gemm, const uint8_t
   p.out = out;
   // An odd number of vectors, so that the rows spread over the cache.
   p.stride = (lz_ceil_div(gemm->depth, in_vector) | 1) * simd->lanes;
-  p.task_cols = p.takes_dots ? DOT_COLS : simd->panel;
+  const int64_t threads = lz_cpu_threads_for(cpu, cycles);
+  p.task_cols = p.takes_dots ? DOT_COLS : LZ_MAX_PANEL;
+  p.block_words = BLOCK_WORDS;
+  if (gemm->rows <= MOST_DOT_ROWS && !p.takes_dots) {
+    p.task_cols = lz_min64(STREAMED_COLS, lz_round_up(lz_ceil_div(gemm->cols, 2 * threads), LZ_MAX_PANEL));
+    p.block_words = STREAMED_DEPTH / simd->bytes_in_word;
+  }
   p.col_tasks = lz_ceil_div(gemm->cols, p.task_cols);
-  const int64_t share = gemm->rows / lz_ceil_div(4 * lz_cpu_threads_for(cpu, cycles), p.col_tasks);
+  const int64_t share = gemm->rows / lz_ceil_div(4 * threads, p.col_tasks);
   p.task_rows =
       lz_even_block(gemm->rows, lz_min64(lz_max64(share, 8 * LZ_TILE_ROWS), MOST_TASK_ROWS), LZ_TILE_ROWS);
 
@@ -119,7 +135,7 @@ bool lz_byte_gemm_run(const lz_cpu *cpu, const lz_byte_gemm *gemm, const uint8_t
   const lz_tasks prepare = {lz_ceil_div(gemm->rows + 1, PREPARED_ROWS),
                             (double)(gemm->rows * gemm->depth) / 4, 0, prepare_task, &p};
   const lz_tasks multiply = {lz_ceil_div(gemm->rows, p.task_rows) * p.col_tasks, cycles,
-                             (p.task_rows + 1 + BLOCK_WORDS) * p.task_cols, multiply_task, &p};
+                             (p.task_rows + 1) * p.task_cols + BLOCK_WORDS * simd->panel, multiply_task, &p};
   const bool done = words && lz_cpu_run(cpu, &prepare) && lz_cpu_run(cpu, &multiply);
   lz_scratch_release(words);
   return done;

@@ -39,18 +39,22 @@ static lz_dequantize_rows_args open_block(const plan *p, int64_t col) {
   return args;
 }
 
+// A tile has `run` words of each of 8 columns.
 static void transpose_tiles(const plan *p, lz_dequantize_rows_args *args, float *spare) {
   const int64_t run = 4 * p->gemm->width, line = p->gemm->depth / CODES_IN_WORD;
   const int64_t words = (args->work.end - args->work.first) / CODES_IN_WORD, cols = args->work.cols;
   int64_t steps[BLOCK_DEPTH / CODES_IN_WORD], lines[LZ_MAX_PANEL];
-  for (int64_t i = 0; i < words; i++) steps[i] = 8 * i - 7 * (i & (run - 1));
-  for (int64_t j = 0; j < cols; j++) lines[j] = j / 8 * 8 * line + j % 8 * run;
+  lz_fill_multiples(steps, run, 1);
+  for (int64_t j = 0; j < cols; j++) lines[j] = (j & -8) * line + (j & 7) * run;
   const float *from = (const float *)p->arrays->codes + args->first_col * line + args->work.first;
   if (cols < p->task_cols) memset(spare, 0, lz_float_bytes(words * p->task_cols));
-  p->simd->pack(&(lz_pack_args){
-      .rows = words, .cols = cols, .from = from, .from_rows = steps, .from_cols = lines, .to = spare});
-  for (int64_t j = 0; j < cols; j += 8) {
-    for (int64_t i = 0; i < 8 * words; i += 16) __builtin_prefetch(from + j * line + 8 * words + i, 0, 2);
+  for (int64_t word = 0; word < words; word += run) {
+    p->simd->pack(&(lz_pack_args){.rows = run,
+                                  .cols = cols,
+                                  .from = from + 8 * word,
+                                  .from_rows = steps,
+                                  .from_cols = lines,
+                                  .to = spare + word * p->task_cols});
   }
   args->codes = (const uint8_t *)spare;
   args->row_bytes = (int64_t)lz_float_bytes(p->task_cols);

@@ -26,26 +26,24 @@ LZ_INLINE lz_ivec lz_vec_load_bytes(const uint8_t *from) {
 #endif
 }
 
-// The first `count` scales or zeros from `at` on, then 0. A NaN loses the low bits that rounding would carry.
-static inline lz_vec lz_vec_load_factors(const void *buffer, lz_element element, int64_t at, int64_t count) {
-  char padded[sizeof(lz_vec)];
-  const char *from = (const char *)buffer + at * lz_element_bytes(element);
-  if (count < LZ_LANES) {
-    memset(padded, 0, sizeof padded);
-    if (count > 0) memcpy(padded, from, (size_t)(count * lz_element_bytes(element)));
-    from = padded;
+// A vector of scales or zeros. A NaN loses the low bits that rounding would carry.
+LZ_INLINE lz_vec lz_vec_load_factors(const void *buffer, lz_element element, int64_t at) {
+  if (element == LZ_ELEMENT_WORD) {
+    const lz_vec x = lz_element_load(buffer, LZ_ELEMENT_WORD, at);
+    return lz_vec_select(lz_vec_is_nan(x), lz_vec_splat(NAN), x);
   }
-  const uint8_t *bytes = (const uint8_t *)from;
-  switch (element) {
-    case LZ_ELEMENT_I8: return __builtin_convertvector(lz_vec_load_bytes(bytes), lz_vec);
-    case LZ_ELEMENT_U8: return __builtin_convertvector(lz_vec_load_bytes(bytes) & 255, lz_vec);
-    case LZ_ELEMENT_BF16: return lz_element_load(from, LZ_ELEMENT_BF16, 0);
-    case LZ_ELEMENT_F16: return lz_element_load(from, LZ_ELEMENT_F16, 0);
-    default: {
-      const lz_vec x = lz_element_load(from, LZ_ELEMENT_WORD, 0);
-      return lz_vec_select(lz_vec_is_nan(x), lz_vec_splat(NAN), x);
-    }
-  }
+  if (element == LZ_ELEMENT_BF16) return lz_element_load(buffer, LZ_ELEMENT_BF16, at);
+  if (element == LZ_ELEMENT_F16) return lz_element_load(buffer, LZ_ELEMENT_F16, at);
+  const lz_ivec bytes = lz_vec_load_bytes((const uint8_t *)buffer + at);
+  return __builtin_convertvector(element == LZ_ELEMENT_U8 ? bytes & 255 : bytes, lz_vec);
+}
+
+// `count` of them from `at` on, or none if that is negative, copied into `padded` before zeros.
+static inline const void *lz_pad_factors(const void *buffer, lz_element element, int64_t at, int64_t count,
+                                         lz_vec padded[2]) {
+  const int64_t bytes = lz_element_bytes(element);
+  padded[0] = padded[1] = (lz_vec){0};
+  return count > 0 ? memcpy(padded, (const char *)buffer + at * bytes, (size_t)(count * bytes)) : padded;
 }
 
 // `mask` is 255 for unsigned bytes, and else all ones.

@@ -4,11 +4,19 @@
 enum { BYTES_AHEAD = 1024 };
 
 void LZ_SIMD(widen_factors)(const lz_widen_factors_args *args) {
-  const int64_t bytes = lz_element_bytes(args->element), count = args->count;
-  for (int64_t i = 0; i < count; i += LZ_LANES) {
-    __builtin_prefetch((const char *)args->from + (args->first + count + i) * bytes, 0, 2);
-    lz_vec_store(args->to + i, lz_vec_load_factors(args->from, args->element, args->first + i, count - i));
+  const lz_element element = args->element;
+  const int64_t bytes = lz_element_bytes(element), count = args->count;
+  const char *from = (const char *)args->from + args->first * bytes;
+  float *to = args->to;
+  int64_t i = 0;
+  for (; i + LZ_LANES <= count; i += LZ_LANES) {
+    __builtin_prefetch(from + (count + i) * bytes, 0, 2);
+    lz_vec_store(to + i, lz_vec_load_factors(from, element, i));
   }
+  lz_vec padded[2];
+  if (i < count)
+    lz_vec_store(to + i,
+                 lz_vec_load_factors(lz_pad_factors(from, element, i, count - i, padded), element, 0));
 }
 
 #define FOR_SUMS(i, j) \

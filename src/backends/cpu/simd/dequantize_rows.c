@@ -1,7 +1,7 @@
 // Quantized weights whose rows are contiguous. A lane is a column, and a strip is two vectors of them.
 #include "backends/cpu/simd/codes.h"
 
-enum { TILE_RUN = 32 };
+enum { TILE_RUN = 32, GROUPS_AHEAD = 3 };
 
 // Rows of one strip that share their scales.
 typedef struct {
@@ -10,26 +10,37 @@ typedef struct {
   lz_vec scale[2], zero[2];
 } run;
 
+// The factors of a vector's columns, each of which has `each` of them. Those of a later group are fetched.
+LZ_INLINE const void *find_factors(const lz_dequantize_rows_args *args, const void *all, lz_element element,
+                                   int64_t group, int64_t col, int each, lz_vec padded[2]) {
+  const int64_t at = each * (group * args->all_cols + args->first_col + col),
+                bytes = lz_element_bytes(element);
+  if (col + LZ_LANES > args->work.cols)
+    return lz_pad_factors(all, element, at, each * (args->work.cols - col), padded);
+  const char *from = (const char *)all + at * bytes;
+  for (int i = 0; i < each; i++)
+    __builtin_prefetch(from + (GROUPS_AHEAD * each * args->all_cols + i * LZ_LANES) * bytes);
+  return from;
+}
+
 static void load_factors(const lz_dequantize_rows_args *args, int64_t group, run *r) {
   const lz_element element = args->scale_element;
+  lz_vec padded[2];
   for (int v = 0; v < 2; v++) {
-    const int64_t count = args->work.cols - r->col[v];
-    const int64_t at = group * args->all_cols + args->first_col + (count > 0 ? r->col[v] : 0);
     if (args->layout == LZ_CODES_BY_ROW) {
-      __builtin_prefetch((const char *)args->scales + (at + args->all_cols) * lz_element_bytes(element));
-      r->scale[v] = lz_vec_load_factors(args->scales, element, at, count);
-      r->zero[v] =
-          args->zeros ? lz_vec_load_factors(args->zeros, args->zero_element, at, count) : (lz_vec){0};
-      continue;
+      const void *from = find_factors(args, args->scales, element, group, r->col[v], 1, padded);
+      r->scale[v] = lz_vec_load_factors(from, element, 0);
+      r->zero[v] = (lz_vec){0};
+      if (!args->zeros) continue;
+      from = find_factors(args, args->zeros, args->zero_element, group, r->col[v], 1, padded);
+      r->zero[v] = lz_vec_load_factors(from, args->zero_element, 0);
+    } else {
+      const void *from = find_factors(args, args->scales, element, group, r->col[v], 2, padded);
+      const lz_vec low = lz_vec_load_factors(from, element, 0),
+                   high = lz_vec_load_factors(from, element, LZ_LANES);
+      r->scale[v] = lz_vec_pick(low, high, 2 * lz_vec_lane_numbers());
+      r->zero[v] = lz_vec_pick(low, high, 2 * lz_vec_lane_numbers() + 1);
     }
-    const char *ahead =
-        (const char *)args->scales + 2 * (at + 2 * args->all_cols) * lz_element_bytes(element);
-    __builtin_prefetch(ahead);
-    __builtin_prefetch(ahead + LZ_LANES * lz_element_bytes(element));
-    const lz_vec low = lz_vec_load_factors(args->scales, element, 2 * at, 2 * count);
-    const lz_vec high = lz_vec_load_factors(args->scales, element, 2 * at + LZ_LANES, 2 * count - LZ_LANES);
-    r->scale[v] = lz_vec_pick(low, high, 2 * lz_vec_lane_numbers());
-    r->zero[v] = lz_vec_pick(low, high, 2 * lz_vec_lane_numbers() + 1);
   }
 }
 
@@ -40,27 +51,36 @@ LZ_INLINE lz_uvec spread_nibbles(lz_uvec bytes, int half) {
   return (lz_uvec)lz_vec_select((lanes & 1) == 0, (lz_vec)twice, (lz_vec)(twice >> 4));
 }
 
-// Row `k` of the run, counted from its first.
-LZ_INLINE void load_weights(const lz_dequantize_rows_args *args, const run *r, lz_code_layout layout,
-                            uint64_t k, lz_vec out_weights[2]) {
-  const int64_t row = layout == LZ_CODES_TILES ? (int64_t)(k % 8 / 2) * args->tile_runs : (int64_t)k;
-  const uint8_t *codes = r->codes + row * args->row_bytes;
-  if (layout != LZ_CODES_TILES) __builtin_prefetch(codes + args->bytes_ahead, 0, 2);
+// A run is read in turns, each of which is unrolled.
+LZ_INLINE int rows_in_turn(lz_code_layout layout) {
+  return layout == LZ_CODES_TILES ? 8 : layout == LZ_CODES_BY_ROW ? 1 : 2;
+}
+
+// Loads one of a turn's rows, and returns which of the run's that is.
+LZ_INLINE int64_t load_weights(const lz_dequantize_rows_args *args, const run *r, lz_code_layout layout,
+                               int64_t turn, int step, lz_vec out_weights[2]) {
+  const bool in_tiles = layout == LZ_CODES_TILES;
+  const int64_t k = in_tiles ? step % 4 * 8 + 2 * turn + step / 4 : turn * rows_in_turn(layout) + step;
+  const uint8_t *codes = r->codes + (in_tiles ? turn * args->tile_runs : k) * args->row_bytes;
+  if (!in_tiles && step == 0) __builtin_prefetch(codes + args->bytes_ahead, 0, 2);
   LZ_UNROLL for (int v = 0; v < 2; v++) {
     if (layout == LZ_CODES_BY_ROW) {
       out_weights[v] = lz_vec_from_bytes(codes + v * LZ_LANES, args->work.is_unsigned ? 255 : -1, r->scale[v],
                                          r->zero[v], args->work.rounding);
       continue;
     }
-    const lz_uvec nibbles =
-        layout == LZ_CODES_TILES
-            ? (lz_uvec)lz_vec_load((const float *)codes + v * LZ_LANES) >> (uint32_t)(k % 2 * 16 + k / 8 * 4)
-        : layout == LZ_CODES_HALVES ? (lz_uvec)lz_vec_load_bytes(codes) >> 4 * v
-                                    : spread_nibbles((lz_uvec)lz_vec_load_bytes(codes), v);
+    const lz_uvec nibbles = in_tiles ? (lz_uvec)lz_vec_load((const float *)codes + v * LZ_LANES) >> 4 * step
+                            : layout == LZ_CODES_HALVES
+                                ? (lz_uvec)lz_vec_load_bytes(codes) >> 4 * v
+                                : spread_nibbles((lz_uvec)lz_vec_load_bytes(codes), v);
     out_weights[v] = lz_vec_from_nibbles(nibbles, r->scale[v], r->zero[v]);
   }
+  return k;
 }
 
+#define FOR_ROWS(r, turn, step) \
+  for (int64_t turn = 0; (turn) < ((r)->end - (r)->first) / rows_in_turn(layout); (turn)++) \
+  LZ_UNROLL for (int step = 0; (step) < rows_in_turn(layout); (step)++)
 #define FOR_SUMS(i, v) LZ_UNROLL for (int i = 0; (i) < few; (i)++) LZ_UNROLL for (int v = 0; (v) < 2; (v)++)
 
 // With one row, two sets of sums take turns, so that none waits for its last addition.
@@ -73,10 +93,9 @@ LZ_INLINE void multiply_run(const lz_dequantize_rows_args *args, const run *r, l
     x[i] = work->few + (i < work->few_count ? i : 0) * work->few_stride + r->first;
     sums[i][v] = (lz_vec){0};
   }
-#pragma GCC unroll 2
-  for (uint64_t k = 0; k < (uint64_t)(r->end - r->first); k++) {
+  FOR_ROWS(r, turn, step) {
     lz_vec weights[2];
-    load_weights(args, r, layout, k, weights);
+    const int64_t k = load_weights(args, r, layout, turn, step, weights);
     FOR_SUMS(i, v) {
       const lz_vec sum = sums[i][v] + weights[v] * x[i][k];
       sums[i][v] = few == 1 ? resting[v] : sum;
@@ -99,10 +118,10 @@ LZ_INLINE void finish_run(const lz_dequantize_rows_args *args, const run *r, lz_
   const run own = *r;
   const int64_t stride = work->out_stride;
   float *out = work->out + (r->first - work->first) * stride;
-  for (int64_t k = 0; k < own.end - own.first; k++, out += stride) {
+  FOR_ROWS(&own, turn, step) {
     lz_vec weights[2];
-    load_weights(&own_args, &own, layout, (uint64_t)k, weights);
-    LZ_UNROLL for (int v = 0; v < 2; v++) lz_vec_store(out + own.col[v], weights[v]);
+    const int64_t k = load_weights(&own_args, &own, layout, turn, step, weights);
+    LZ_UNROLL for (int v = 0; v < 2; v++) lz_vec_store(out + k * stride + own.col[v], weights[v]);
   }
 }
 

@@ -6,7 +6,13 @@ enum { IN_WORD = 4 };
 #else
 enum { IN_WORD = 2 };
 #endif
-enum { IN_VECTOR = IN_WORD * LZ_LANES, BITS = 32 / IN_WORD, BYTES_AHEAD = 1024, CACHE_LINE = 64 };
+enum {
+  IN_VECTOR = IN_WORD * LZ_LANES,
+  BITS = 32 / IN_WORD,
+  BYTES_AHEAD = 1024,
+  ROWS_AHEAD = 32,
+  CACHE_LINE = 64
+};
 
 LZ_INLINE lz_uvec add_products(lz_uvec sum, lz_uvec a, lz_uvec b) {
 #if defined(LZ_VNNI)
@@ -58,21 +64,30 @@ LZ_INLINE lz_uvec interleave(lz_uvec a, lz_uvec b, int half) {
                               (lanes >> 1) + half * LZ_LANES / 2 + (lanes & 1) * LZ_LANES);
 }
 
+// One vector of words from rows of bytes.
+LZ_INLINE void pack_words(const uint8_t *from, int64_t stride, int32_t *to) {
+  lz_uvec words = {0};
+  LZ_UNROLL for (int i = 0; i < IN_WORD; i++) words |=
+      ((lz_uvec)lz_vec_load_bytes(from + i * stride) & ((1U << BITS) - 1)) << BITS * i;
+  lz_vec_store((float *)to, (lz_vec)words);
+}
+
 static void pack_rows(const lz_pack_bytes_args *args) {
   const lz_pack_bytes_args p = *args;
-  for (int64_t k = 0; k < p.depth; k += IN_WORD) {
-    for (int64_t col = 0; col < LZ_PANEL; col += LZ_LANES) {
-      lz_uvec words = {0};
-      LZ_UNROLL for (int i = 0; i < IN_WORD; i++) {
-        if (k + i >= p.depth || col >= p.cols) break;
-        const uint8_t *from = (const uint8_t *)p.from + (k + i) * p.row_stride + col;
-        uint8_t padded[LZ_LANES];
-        if (col == 0) __builtin_prefetch(from + CACHE_LINE, 0, 2);
-        if (col + LZ_LANES > p.cols) from = memcpy(memset(padded, 0, LZ_LANES), from, (size_t)(p.cols - col));
-        words |= ((lz_uvec)lz_vec_load_bytes(from) & ((1U << BITS) - 1)) << BITS * i;
-      }
-      lz_vec_store((float *)p.to + k / IN_WORD * LZ_PANEL + col, (lz_vec)words);
+  int32_t *to = p.to;
+  for (int64_t k = 0; k < p.depth; k += IN_WORD, to += LZ_PANEL) {
+    const uint8_t *from = (const uint8_t *)p.from + k * p.row_stride;
+    int64_t stride = p.row_stride;
+    uint8_t padded[IN_WORD * LZ_PANEL];
+    LZ_UNROLL for (int i = 0; i < IN_WORD; i++) __builtin_prefetch(from + (ROWS_AHEAD + i) * stride, 0, 2);
+    if (p.cols < LZ_PANEL || k + IN_WORD > p.depth) {
+      memset(padded, 0, sizeof padded);
+      for (int i = 0; i < IN_WORD && k + i < p.depth; i++)
+        memcpy(padded + i * LZ_PANEL, from + i * stride, (size_t)p.cols);
+      from = padded;
+      stride = LZ_PANEL;
     }
+    LZ_UNROLL for (int col = 0; col < LZ_PANEL; col += LZ_LANES) pack_words(from + col, stride, to + col);
   }
 }
 
