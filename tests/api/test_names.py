@@ -90,6 +90,9 @@ NAMES = {
     ".experimental.scan": "scan(fn,init,xs)",
     ".experimental.scan_layers": "scan_layers(layers,input_data)",
     ".experimental.custom_kernel": "flash_attention(q,k,v,causal)",
+    ".experimental.xla_quantized_matmul": """quantized_matmul(x,w,scaler,zero_point,block_size,int4_weight)
+        XlaQuantizedLinear(input_dim,output_dim,is_symmetric,block_size,int4_weight,quantize_activation)
+        XlaQuantizedLinear.load_quantized_weight(self,weight,weight_scaler,zero_point)""",
     ".experimental.spmd_fully_sharded_data_parallel": "SpmdFullyShardedDataParallel(module,mesh)",
     ".core.xla_env_vars": "HOST_ORDINAL",
     "_py.xla_model": """

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.harness import assert_close, no_fallback, randn
+from support.harness import assert_close, no_fallback, randint, randn
 from torch import nn
 
 import lazuli.metrics
@@ -58,6 +58,18 @@ def test_a_quantized_layer(name, way, backend):
         forward = torch.compile(ours, fullgraph=True) if way == "compiled" else ours
         assert_close(forward(x.to("xla")), expected)
     assert backend != "executor" or lazuli.metrics.counters().get(counter, 0) > before
+
+
+@torch.no_grad()
+def test_weights_that_were_packed_for_a_gpu():
+    codes, factors = randint(0, 16, 8, 1024, dtype=torch.uint8), (randn(8, 8, 2) / 99).bfloat16()
+    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).to("xla"), 8).cpu()
+    weight = ao.Int4TilePackedTo4dTensor(packed, factors, [1, 128], torch.Size([5, 256]))
+    scale, zero = factors.float().repeat_interleave(128, 0).permute(2, 1, 0)
+    x = randn(3, 256, dtype=torch.bfloat16)
+    expected = x.float() @ ((codes - 8.0) * scale + zero)[:5, :256].t()
+    with no_fallback():
+        assert_close(nn.functional.linear(x.to("xla"), weight.to("xla")), expected.bfloat16(), strides=False)
 
 
 @pytest.mark.slow
