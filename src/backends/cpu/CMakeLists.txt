@@ -4,6 +4,7 @@ target_sources(lazuli_core PRIVATE ${sources} simd/supported.c)
 file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.c)
 set_source_files_properties(${reference_sources} TARGET_DIRECTORY lazuli_core
                             PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+set_property(SOURCE reference/exponential.c TARGET_DIRECTORY lazuli_core APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 
 file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.c)
 list(FILTER simd_sources EXCLUDE REGEX "/supported\\.c$")

@@ -2,7 +2,7 @@
 #include "backends/cpu/passes/layers.h"
 
 // From so many reads for a point, vectors of channels pay for the transposes to and from channels-last.
-enum { MANY_READS = 64 };
+enum { MANY_READS = 16 };
 
 static lz_sampling sampling_of(const lz_node *node, lz_value x, lz_value grid) {
   const lz_grid_attrs *attrs = lz_node_attrs(node);
@@ -24,7 +24,7 @@ static lz_sampling sampling_of(const lz_node *node, lz_value x, lz_value grid) {
 static bool prefers_channels_last(const lz_rewriter *rewriter, const lz_sampling *s, lz_value x) {
   const lz_storage_order stored = lz_storage_order_of(rewriter, x);
   const int64_t reads = s->channels * s->taps * s->taps, pixels = lz_count_of_dims(x, 2, lz_rank(x));
-  return lz_is_channels_last(&stored) || (reads >= MANY_READS && s->channels > 4 && 4 * s->points >= pixels);
+  return lz_is_channels_last(&stored) || (reads >= MANY_READS && s->channels >= 8 && 4 * s->points >= pixels);
 }
 
 static lz_value image_operand(const lz_sampling *s, lz_value x) {

@@ -33,6 +33,7 @@ void lz_convert_run(lz_dtype from, lz_dtype to, int64_t count, const void *x, vo
 // Has a static function compiled a second time for AVX2, and the loader choose. The results are the same.
 #if defined(NDEBUG) && defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
     !defined(__SANITIZE_THREAD__)
+#define LZ_HAS_CLONES 1
 #define LZ_VECTORIZED __attribute__((target_clones("default", "avx2")))
 #else
 #define LZ_VECTORIZED

@@ -18,12 +18,9 @@
   X(N, T, ROUND, T, rint##f(a)) \
   X(N, T, SQRT, T, sqrt##f(a)) \
   X(N, T, RSQRT, T, 1 / sqrt##f(a)) \
-  X(N, T, EXP, T, lz_inline_exp(a)) \
   X(N, T, EXPM1, T, expm1##f(a)) \
   X(N, T, LOG, T, log##f(a)) \
   X(N, T, LOG1P, T, log1p##f(a)) \
-  X(N, T, LOGISTIC, T, 1 / (1 + (T)lz_inline_exp(-a))) \
-  X(N, T, TANH, T, lz_inline_tanh(a)) \
   X(N, T, SIN, T, sin##f(a)) \
   X(N, T, COS, T, cos##f(a)) \
   X(N, T, TAN, T, tan##f(a)) \
@@ -35,7 +32,6 @@
   X(N, T, ASINH, T, asinh##f(a)) \
   X(N, T, ACOSH, T, acosh##f(a)) \
   X(N, T, ATANH, T, atanh##f(a)) \
-  X(N, T, ERF, T, lz_inline_erf(a)) \
   X(N, T, ERFC, T, erfc##f(a)) \
   X(N, T, ERFINV, T, lz_inverse_erf(a)) \
   X(N, T, LGAMMA, T, lz_log_gamma(a)) \
@@ -62,8 +58,9 @@
 
 FLOAT_LOOPS(LZ_DEFINE_LOOP, F32, float, f)
 FLOAT_LOOPS(LZ_DEFINE_LOOP, F64, double, )
-lz_loop_table lz_loops_F32 = {FLOAT_LOOPS(LZ_LIST_LOOP, F32, , )};
-lz_loop_table lz_loops_F64 = {FLOAT_LOOPS(LZ_LIST_LOOP, F64, , )};
+#define LIST_EXPONENTIAL(NAME, type, index, ...) [LZ_##index] = lz_loop_##index##_##NAME,
+lz_loop_table lz_loops_F32 = {FLOAT_LOOPS(LZ_LIST_LOOP, F32, , ) LZ_EXPONENTIALS(LIST_EXPONENTIAL, F32, )};
+lz_loop_table lz_loops_F64 = {FLOAT_LOOPS(LZ_LIST_LOOP, F64, , ) LZ_EXPONENTIALS(LIST_EXPONENTIAL, F64, )};
 
 // The neighbour of a 16-bit float `a` on the side of `b`. `from` and `to` are their values.
 static uint16_t next_half(uint16_t a, uint16_t b, float from, float to) {

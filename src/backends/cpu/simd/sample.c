@@ -43,24 +43,26 @@ typedef struct {
   dual weights[MOST_ALONG];
 } factor;
 
-LZ_INLINE void find_factor(const lz_sampling *s, lz_vec numbers, float length, factor *out) {
+LZ_INLINE void find_factor(const lz_sampling *s, int rank, int count, lz_vec numbers, float length,
+                           factor *out) {
   const float half = (length - (float)s->aligns_corners) / 2;
   dual x = {lz_vec_rounded((numbers + 1) * half) - (s->aligns_corners ? 0 : 0.5F), lz_vec_splat(half)};
-  if (s->taps < 4) x = padded(x, s, length);
-  const lz_vec base = s->taps == 1 ? lz_vec_round(x.value) : lz_vec_floor(x.value), zero = {0};
-  for (int i = 0; i < s->taps; i++) {
-    const float offset = (float)(i - (s->taps == 4));
+  if (count < 4) x = padded(x, s, length);
+  const lz_vec base = count == 1 ? lz_vec_round(x.value) : lz_vec_floor(x.value), zero = {0};
+  _Pragma("GCC unroll 2") for (int i = 0; i < count; i++) {
+    const float offset = (float)(i - (count == 4));
     const lz_vec distance = lz_vec_abs(x.value - base - offset), approach = offset > 0 ? x.slope : -x.slope;
     lz_vec place = base + offset;
-    dual weight = s->taps == 1 ? (dual){zero + 1, zero} : (dual){1 - distance, approach};
-    if (s->taps == 4) {
+    dual weight = count == 1 ? (dual){zero + 1, zero} : (dual){1 - distance, approach};
+    if (count == 4) {
       place = padded((dual){place, x.slope}, s, length).value;
       weight = cubic(distance, approach);
     }
     const lz_ivec is_inside = (place > -1.0F) & (place < length);
-    if (s->rank == 3) weight.value = lz_vec_select(is_inside, weight.value, zero);
+    if (rank == 3) weight.value = lz_vec_select(is_inside, weight.value, zero);
     out->places[i] = __builtin_convertvector(lz_vec_select(is_inside, place, zero - 1), lz_ivec);
-    out->weights[i] = weight;
+    out->weights[i].value = weight.value;
+    out->weights[i].slope = weight.slope;
   }
 }
 
@@ -74,34 +76,41 @@ typedef struct {
   _Alignas(lz_vec) float blanks[LZ_LANES];  // What the zeros outside add: NaN for a point that is not finite.
 } taps;
 
-// Which of dimension `dim`'s taps a tap takes.
-LZ_INLINE int along(const lz_sampling *s, int tap, int dim) {
-  return tap >> (s->taps / 2 * (s->rank - 1 - dim)) & (int)(s->taps - 1);
+// Which of the `count` taps along dimension `dim` a tap takes.
+LZ_INLINE int along(int rank, int count, int tap, int dim) {
+  return tap >> (count / 2 * (rank - 1 - dim)) & (count - 1);
 }
 
-LZ_INLINE void find_taps_of(const lz_sampling *s, const float *grid, int64_t points, taps *t) {
-  for (int dim = 0; dim < s->rank; dim++) {
-    const float *first = grid + s->rank - 1 - dim;
-    lz_vec numbers = {0};
-    if (points == LZ_LANES) {
-      LZ_UNROLL for (int i = 0; i < LZ_LANES; i++) numbers[i] = first[i * s->rank];
-    } else {
-      for (int64_t i = 0; i < points; i++) numbers[i] = first[i * s->rank];
-    }
-    find_factor(s, numbers, (float)s->sizes[dim], &t->factors[dim]);
+// Every second float of two vectors, from `first` on.
+LZ_INLINE lz_vec every_second(const float *from, int first) {
+  const lz_vec low = lz_vec_load(from), high = lz_vec_load(from + LZ_LANES);
+#ifdef __clang__
+  lz_vec v;
+  for (int i = 0; i < LZ_LANES; i++) v[i] = (i < LZ_LANES / 2 ? low : high)[(2 * i + first) % LZ_LANES];
+  return v;
+#else
+  return __builtin_shuffle(low, high, 2 * lz_vec_lane_numbers() + first);
+#endif
+}
+
+LZ_INLINE void find_taps_of(const lz_sampling *s, int rank, int count, const float *grid, taps *t) {
+  _Pragma("GCC unroll 2") for (int dim = 0; dim < rank; dim++) {
+    lz_vec numbers = every_second(grid, dim == 0);
+    for (int i = 0; rank == 3 && i < LZ_LANES; i++) numbers[i] = grid[3 * i + 2 - dim];
+    find_factor(s, rank, count, numbers, (float)s->sizes[dim], &t->factors[dim]);
   }
-  t->count = 1 << (s->taps / 2 * s->rank);
+  t->count = 1 << (count / 2 * rank);
   lz_vec blank = {0};
-  for (int tap = 0; tap < t->count; tap++) {
-    lz_ivec pixel = t->factors[0].places[along(s, tap, 0)];
-    lz_vec weight = t->factors[0].weights[along(s, tap, 0)].value;
-    for (int dim = 1; dim < s->rank; dim++) {
-      const lz_ivec place = t->factors[dim].places[along(s, tap, dim)];
+  _Pragma("GCC unroll 4") for (int tap = 0; tap < 1 << (count / 2 * rank); tap++) {
+    lz_ivec pixel = t->factors[0].places[along(rank, count, tap, 0)];
+    lz_vec weight = t->factors[0].weights[along(rank, count, tap, 0)].value;
+    for (int dim = 1; dim < rank; dim++) {
+      const lz_ivec place = t->factors[dim].places[along(rank, count, tap, dim)];
       pixel = (pixel * (int32_t)s->sizes[dim] + place) | (pixel | place) >> 31;
-      weight *= t->factors[dim].weights[along(s, tap, dim)].value;
+      weight *= t->factors[dim].weights[along(rank, count, tap, dim)].value;
     }
     blank += weight * 0.0F;
-    t->inside[tap] = pixel >= 0;
+    t->inside[tap] = ~pixel >> 31;
     pixel &= t->inside[tap];
     memcpy(t->pixels[tap], &pixel, sizeof pixel);
     lz_vec_store(t->weights[tap], weight);
@@ -109,14 +118,16 @@ LZ_INLINE void find_taps_of(const lz_sampling *s, const float *grid, int64_t poi
   lz_vec_store(t->blanks, blank);
 }
 
-static void find_taps(const lz_sampling *sampling, const float *grid, int64_t points, taps *t) {
-  lz_sampling s = *sampling;
-  if (s.rank != 2 || s.taps != 2) {
-    find_taps_of(sampling, grid, points, t);
-    return;
+static void find_taps(const lz_sampling *s, const float *grid, int64_t points, taps *t) {
+  float last[3 * LZ_LANES];
+  if (points < LZ_LANES)
+    grid = memcpy(memset(last, 0, sizeof last), grid, (size_t)(points * s->rank) * sizeof *grid);
+  switch (s->rank == 3 ? 0 : s->taps) {
+    case 1: find_taps_of(s, 2, 1, grid, t); break;
+    case 2: find_taps_of(s, 2, 2, grid, t); break;
+    case 4: find_taps_of(s, 2, 4, grid, t); break;
+    default: find_taps_of(s, 3, s->taps == 1 ? 1 : 2, grid, t);
   }
-  s.rank = s.taps = 2;  // The commonest case, with loops of a known length.
-  find_taps_of(&s, grid, points, t);
 }
 
 // From the gradient of each tap's weight.
@@ -126,7 +137,7 @@ static void store_grid_gradient(const lz_sampling *s, const taps *t, int64_t poi
     for (int tap = 0; tap < t->count; tap++) {
       lz_vec product = lz_vec_splat(1);
       for (int dim = 0; dim < s->rank; dim++) {
-        const dual *weight = &t->factors[dim].weights[along(s, tap, dim)];
+        const dual *weight = &t->factors[dim].weights[along((int)s->rank, (int)s->taps, tap, dim)];
         product *= dim == differentiated ? weight->slope : weight->value;
       }
       sum += lz_vec_load(t->weights[tap]) * product;
