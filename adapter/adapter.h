@@ -64,6 +64,33 @@ lz_tensor core_tensor(const at::Tensor &tensor);
 std::vector<lz_tensor> core_tensors(at::TensorList tensors);
 // Takes over the output's storage.
 at::Tensor adopt_output(const lz_output &output, c10::Device device);
+
+// Borrows the thread's list for one call. A callback may run Python that calls another operator meanwhile.
+struct Outputs : lz_outputs {
+  struct Spare : lz_outputs {
+    ~Spare() { lz_outputs_release(this); }
+  };
+  static lz_outputs &thread_spare() {
+    thread_local Spare spare = {};
+    return spare;
+  }
+
+  explicit Outputs(lz_outputs &from = thread_spare()) : lz_outputs(std::exchange(from, {})), spare(from) {
+    count = 0;
+  }
+  ~Outputs() {
+    while (taken < count) lz_storage_release(items[taken++].storage);
+    if (spare.items != nullptr) lz_outputs_release(&spare);
+    spare = *this;
+  }
+  at::Tensor take(c10::Device device) {
+    return taken < count ? adopt_output(items[taken++], device) : at::Tensor();
+  }
+
+  lz_outputs &spare;
+  int taken = 0;
+};
+
 // Both copy the bytes of a CPU tensor with the same dtype and sizes.
 void upload(const at::Tensor &tensor, const at::Tensor &host);
 void download(const at::Tensor &tensor, const at::Tensor &host);
@@ -90,13 +117,15 @@ void bump_versions(const IValue &tensors);
 void fall_back(const OperatorHandle &op, Stack *stack);
 void register_fallback(torch::Library &ops);
 
-// ---- lowered.cpp, captured graphs.cpp, collectives.cpp, sharding.cpp, autocast.cpp, reroute.cpp ----
+// ---- Each in the file of its name ----
 
 void register_lowered(torch::Library &ops);
 void register_capture(torch::Library &ops);
 void register_collectives(torch::Library &ops);
 void register_sharding(torch::Library &ops);
 void register_autocast(torch::Library &ops);
+void register_optimizers(torch::Library &ops);
+void register_linear();
 void register_reroutes();
 
 inline bool is_written(const c10::Argument &argument) {

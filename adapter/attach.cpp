@@ -36,6 +36,8 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_collectives(ops);
     register_sharding(ops);
     register_autocast(ops);
+    register_optimizers(ops);
+    register_linear();
     register_reroutes();
     return nullptr;
   } catch (const c10::Error &error) {

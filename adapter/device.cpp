@@ -126,6 +126,8 @@ void register_device(torch::Library &ops) {
   ops.def("current_device", []() -> int64_t { return current_index; });
   ops.def("set_device", [](int64_t index) { current_index = checked_index(index); });
   ops.def("end_step", [](int64_t index) { check(lz_device_end_step(checked_index(index))); });
+  ops.def("end_step_and_wait",
+          [](int64_t index) { check(lz_device_end_step_and_wait(checked_index(index))); });
   ops.def("wait", [](int64_t index) { check(lz_device_wait(checked_index(index))); });
   ops.def("finish", [] { check(lz_runtime_finish()); });
   ops.def("gpu", [](int64_t index) -> int64_t {

@@ -180,32 +180,6 @@ class Arguments {
   bool needs_fallback_ = false;
 };
 
-// Borrows the thread's list for one call. A callback may run Python that calls another operator meanwhile.
-struct Outputs : lz_outputs {
-  struct Spare : lz_outputs {
-    ~Spare() { lz_outputs_release(this); }
-  };
-  static lz_outputs &thread_spare() {
-    thread_local Spare spare = {};
-    return spare;
-  }
-
-  explicit Outputs(lz_outputs &from = thread_spare()) : lz_outputs(std::exchange(from, {})), spare(from) {
-    count = 0;
-  }
-  ~Outputs() {
-    while (taken < count) lz_storage_release(items[taken++].storage);
-    if (spare.items != nullptr) lz_outputs_release(&spare);
-    spare = *this;
-  }
-  at::Tensor take(c10::Device device) {
-    return taken < count ? adopt_output(items[taken++], device) : at::Tensor();
-  }
-
-  lz_outputs &spare;
-  int taken = 0;
-};
-
 class Lowered final : public c10::OperatorKernel {
  public:
   Lowered(const OperatorHandle &op, const lz_op *row, lz_form form) : row_(row), form_(form) {

@@ -74,6 +74,10 @@ at::Tensor empty_like(const at::Tensor &self, optional<c10::ScalarType> dtype, o
   if (format.value_or(c10::MemoryFormat::Preserve) != c10::MemoryFormat::Preserve) {
     return at::empty(self.sizes(), options, format);
   }
+  if (self.is_non_overlapping_and_dense() && options.device().is_xla() && options.layout() == c10::kStrided) {
+    return lazuli::empty_strided(self.sizes(), self.strides(), c10::typeMetaToScalarType(options.dtype()), {},
+                                 options.device(), pin_memory);
+  }
   if (self.is_non_overlapping_and_dense()) return at::empty_strided(self.sizes(), self.strides(), options);
   return at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), options);
 }
@@ -133,7 +137,22 @@ bool broadcast_on_device(const at::Tensor &self, const at::Tensor &host) {
   return copy_on_device(self, lazuli::copy_(uploaded, distinct));
 }
 
-c10::Scalar local_scalar(const at::Tensor &self) { return to_host(self).item(); }
+template <typename Number>
+c10::Scalar download_number(const at::Tensor &self) {
+  const lz_tensor described = core_tensor(self);
+  Number number = {};
+  check(lz_tensor_download(&described, &number, described.strides));
+  return number;
+}
+
+c10::Scalar local_scalar(const at::Tensor &self) {
+  if (self.numel() != 1 || self.is_neg()) return to_host(self).item();
+  switch (self.scalar_type()) {
+    case at::kFloat: return download_number<float>(self);
+    case at::kLong: return download_number<int64_t>(self);
+    default: return to_host(self).item();
+  }
+}
 
 const at::Tensor &resize_(const at::Tensor &self, c10::IntArrayRef sizes,
                           optional<c10::MemoryFormat> format) {

@@ -191,6 +191,8 @@ LZ_API void lz_runtime_set_int4_layout(int block_cols, bool in_halves);
 LZ_API LZ_MUST_USE lz_status lz_device_count(int *out_count);
 // Compiles the device's pending work if it is new and queues it. If compiling fails, the work stays pending.
 LZ_API LZ_MUST_USE lz_status lz_device_end_step(int device);
+// That and lz_device_wait, except that a short step may run on this thread.
+LZ_API LZ_MUST_USE lz_status lz_device_end_step_and_wait(int device);
 // Waits for the steps that are queued or running, and returns what went wrong in them.
 //
 // A step that fails is undone, and its new results give its error when they are used. That error is also

@@ -71,9 +71,7 @@ def end_step(wait: bool = False, index: int | None = None) -> None:
     """Queues what is pending on a device, by default the current one. Does not start the runtime."""
     if is_started():
         index = current_device() if index is None else index
-        _native.call("end_step", index)
-        if wait:
-            _native.call("wait", index)
+        _native.call("end_step_and_wait" if wait else "end_step", index)
 
 
 def wait() -> None:

@@ -248,6 +248,14 @@ lz_status lz_device_end_step(int device) {
   return lz_device_cut(found);
 }
 
+lz_status lz_device_end_step_and_wait(int device) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  lz_counter_add("MarkStep", 1);
+  LZ_TRY(lz_device_cut_to_wait(found));
+  return lz_device_wait(device);
+}
+
 lz_status lz_device_wait(int device) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));

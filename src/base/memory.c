@@ -2,10 +2,11 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/status.h"
 
-enum { kBlockBytes = 32 << 10 };
+enum { kBlockBytes = 32 << 10, kSmallBytes = 1024 };
 
 struct lz_arena_block {
   struct lz_arena_block *next;
@@ -22,9 +23,12 @@ static struct {
 } spare = {PTHREAD_MUTEX_INITIALIZER};
 
 void *lz_alloc(size_t bytes) {
-  void *memory = calloc(1, bytes ? bytes : 1);
+  // glibc's calloc passes over the thread's cache of small blocks.
+  const bool is_small = bytes <= kSmallBytes;
+  void *memory = is_small ? malloc(bytes ? bytes : 1) : calloc(1, bytes);
   LZ_INVARIANT(memory != NULL);
-  return memory;
+  __asm__("" : "+r"(memory));  // Or the compiler would make a calloc of it again.
+  return is_small ? memset(memory, 0, bytes) : memory;
 }
 
 void *lz_grow(void *items, int *capacity, int needed, size_t item_bytes) {

@@ -13,13 +13,6 @@ lz_shape lz_axes_list(lz_axes axes) {
   return list;
 }
 
-lz_shape lz_shape_from(const int64_t *dims, int rank) {
-  if (rank > LZ_MAX_RANK) return kTooManyDims;
-  lz_shape shape = {.rank = rank};
-  for (int i = 0; i < rank; i++) shape.dims[i] = dims[i];
-  return shape;
-}
-
 lz_shape lz_shape_insert(lz_shape shape, int at, int64_t size) {
   if (shape.rank < 0 || shape.rank == LZ_MAX_RANK) return kTooManyDims;
   for (int i = shape.rank++; i > at; i--) shape.dims[i] = shape.dims[i - 1];
@@ -46,20 +39,6 @@ lz_shape lz_shape_collapse(lz_shape shape, lz_axes axes) {
     if (lz_axes_has(axes, i)) shape.dims[i] = 1;
   }
   return shape;
-}
-
-int64_t lz_shape_count(lz_shape shape) {
-  uint64_t count = 1;  // Unsigned, so that a shape that is about to be refused wraps instead of trapping.
-  for (int i = 0; i < shape.rank; i++) count *= (uint64_t)shape.dims[i];
-  return (int64_t)count;
-}
-
-bool lz_shape_equal(const lz_shape *a, const lz_shape *b) {
-  if (a->rank != b->rank) return false;
-  for (int i = 0; i < a->rank; i++) {
-    if (a->dims[i] != b->dims[i]) return false;
-  }
-  return true;
 }
 
 bool lz_shape_broadcast(lz_shape *shape, const int64_t *dims, int rank) {

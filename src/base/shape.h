@@ -28,14 +28,23 @@ static inline bool lz_axes_has(lz_axes axes, int dim) { return (axes >> dim) & 1
 lz_shape lz_axes_list(lz_axes axes);
 
 // A shape that outgrows LZ_MAX_RANK gets a rank of -1, which the graph's builder refuses.
-lz_shape lz_shape_from(const int64_t *dims, int rank);
+static inline lz_shape lz_shape_from(const int64_t *dims, int rank) {
+  if (rank > LZ_MAX_RANK) return (lz_shape){.rank = -1};
+  lz_shape shape = {.rank = rank};
+  for (int i = 0; i < rank; i++) shape.dims[i] = dims[i];
+  return shape;
+}
 lz_shape lz_shape_insert(lz_shape shape, int at, int64_t size);
 lz_shape lz_shape_join(lz_shape first, lz_shape second);
 // The dimensions in `axes`, in order.
 lz_shape lz_shape_pick(lz_shape shape, lz_axes axes);
 // With the dimensions in `axes` set to 1.
 lz_shape lz_shape_collapse(lz_shape shape, lz_axes axes);
-int64_t lz_shape_count(lz_shape shape);
+static inline int64_t lz_shape_count(lz_shape shape) {
+  uint64_t count = 1;  // Unsigned, so that a shape that is about to be refused wraps instead of trapping.
+  for (int i = 0; i < shape.rank; i++) count *= (uint64_t)shape.dims[i];
+  return (int64_t)count;
+}
 // Counts a size of 0 as 1, since strides do.
 static inline bool lz_shape_is_too_large(const lz_shape *shape) {
   double count = 1;
@@ -43,7 +52,13 @@ static inline bool lz_shape_is_too_large(const lz_shape *shape) {
   return count > (double)LZ_MAX_ELEMENTS;
 }
 #define LZ_TOO_MANY_ELEMENTS "%s has too many elements: the xla device supports up to 2^48"
-bool lz_shape_equal(const lz_shape *a, const lz_shape *b);
+static inline bool lz_shape_equal(const lz_shape *a, const lz_shape *b) {
+  if (a->rank != b->rank) return false;
+  for (int i = 0; i < a->rank; i++) {
+    if (a->dims[i] != b->dims[i]) return false;
+  }
+  return true;
+}
 // NumPy's rule. Returns false, with `shape` in any state, if the two do not broadcast.
 bool lz_shape_broadcast(lz_shape *shape, const int64_t *dims, int rank);
 

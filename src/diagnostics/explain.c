@@ -140,8 +140,9 @@ static void warn_of_storm(const char *line, const char *summary, const char *adv
 }
 
 static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut_line) {
-  static const char *const kCauses[] = {"a marker or an optimizer", "a read", "a cap on its size",
-                                        "a collective", "an early launch"};
+  static const char *const kCauses[] = {"a marker or an optimizer", "a read",
+                                        "a cap on its size",        "a collective",
+                                        "a marker or an optimizer", "an early launch"};
   const lz_change_info *info = &lz_changes[self->change.kind];
   const char *line = *self->change.line ? self->change.line : cut_line;
   int64_t end_ns = self->end_ns ? self->end_ns : lz_now_ns();

@@ -28,6 +28,7 @@ void lz_graph_reset(lz_graph *graph) {
   graph->nodes.count = graph->checks.count = graph->inputs.count = graph->value_count = graph->depth = 0;
   graph->rolling_hash = 0;
   graph->draws.count = 0;
+  memset((void *)graph->known_types, 0, sizeof(graph->known_types));
 }
 
 void lz_graph_release(lz_graph *graph) {
@@ -72,10 +73,23 @@ void lz_node_reject(lz_node *node, const char *condition) {
   free(operands.items);
 }
 
-static void *copy_to_arena(lz_graph *graph, const void *data, size_t bytes) {
+static inline void *copy_to_arena(lz_graph *graph, const void *data, size_t bytes) {
   void *copy = lz_arena_alloc(&graph->arena, bytes);
-  if (bytes) memcpy(copy, data, bytes);
-  return copy;
+  if (bytes == sizeof(int64_t)) return memcpy(copy, data, sizeof(int64_t));
+  return bytes ? memcpy(copy, data, bytes) : copy;
+}
+
+static const lz_type **place_of(lz_graph *graph, const lz_type *type) {
+  uint64_t hash = (uint64_t)type->count << 4 | type->dtype;
+  for (int i = 0; i < type->shape.rank; i++) hash = hash * 31 + (uint64_t)type->shape.dims[i];
+  return &graph->known_types[(hash * 0x9e3779b97f4a7c15U >> 32) % LZ_COUNT_OF(graph->known_types)];
+}
+
+static const lz_type *keep_types(lz_graph *graph, const lz_type *types, int count) {
+  if (count != 1 || graph->error) return copy_to_arena(graph, types, (size_t)count * sizeof(lz_type));
+  const lz_type **place = place_of(graph, types);
+  if (!*place || !lz_type_equal(*place, types)) *place = copy_to_arena(graph, types, sizeof(lz_type));
+  return *place;
 }
 
 static void check_limits(lz_graph *graph, const lz_shape *shape) {
@@ -97,7 +111,7 @@ static void set_results(lz_node *node, const lz_type *types, int count) {
 
 void lz_node_set_types(lz_node *node, const lz_type *types, int count) {
   for (int i = 0; i < count; i++) check_limits(node->graph, &types[i].shape);
-  set_results(node, copy_to_arena(node->graph, types, (size_t)count * sizeof(lz_type)), count);
+  set_results(node, keep_types(node->graph, types, count), count);
 }
 
 void lz_node_share_type(lz_node *node, const lz_type *type) { set_results(node, type, 1); }
@@ -127,14 +141,17 @@ lz_value lz_graph_add(lz_graph *graph, const lz_node_spec *spec) {
     if (source->graph != graph) return lz_graph_fail(graph, LZ_INTERNAL, "an operand is from another graph");
     if (source->depth > depth) depth = source->depth;
   }
-  lz_node *node = lz_arena_alloc(&graph->arena, sizeof(lz_node));
+  lz_node *node =
+      lz_arena_alloc(&graph->arena, sizeof(lz_node) + (size_t)spec->operand_count * sizeof(lz_value));
+  lz_value *operands = (lz_value *)(node + 1);
+  for (int i = 0; i < spec->operand_count; i++) operands[i] = spec->operands[i];
   *node = (lz_node){
       .graph = graph,
       .prim = spec->prim,
       .operand_count = spec->operand_count,
       .attr_count = (int)(spec->attr_bytes / sizeof(int64_t)),
       .depth = depth + 1,
-      .operands = copy_to_arena(graph, spec->operands, (size_t)spec->operand_count * sizeof(lz_value)),
+      .operands = operands,
       .attrs = copy_to_arena(graph, spec->attrs, spec->attr_bytes),
       .sharding = spec->sharding,
   };
@@ -172,7 +189,7 @@ lz_value lz_graph_add_copy(lz_graph *graph, const lz_node *node, const lz_value 
     own_operands[i] = operands[i];
     if (count == 1 && node->operands[i]->type == node->results->type) types = operands[i]->type;
   }
-  if (!types) types = copy_to_arena(graph, node->results->type, count * sizeof(lz_type));
+  if (!types) types = keep_types(graph, node->results->type, node->result_count);
   for (size_t i = 0; i < count; i++)
     copy->results[i] = (struct lz_result){copy, &types[i], graph->value_count++};
   LZ_PUSH(graph->nodes, copy);

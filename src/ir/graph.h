@@ -62,6 +62,9 @@ struct lz_graph {
     lz_value seed, offset;
     uint64_t count;
   } draws;
+  // Some of the types in the arena, each at a place that it chooses. Values share them, since a type is
+  // larger than its node and a graph has few different ones.
+  const lz_type *known_types[128];
   lz_status error;
   lz_node failed_node;
   struct lz_result failed_results[4];

@@ -16,13 +16,6 @@ void lz_program_release(lz_program *program) {
   free(program);
 }
 
-bool lz_node_is_used(const lz_node *node, const int *uses) {
-  for (int i = 0; i < node->result_count; i++) {
-    if (uses[node->results[i].id]) return true;
-  }
-  return false;
-}
-
 int *lz_program_count_uses(const lz_program *program) {
   int *uses = lz_alloc((size_t)program->graph.value_count * sizeof(int));
   for (int i = 0; i < program->outputs.count; i++) uses[program->outputs.items[i].value->id]++;
@@ -59,6 +52,8 @@ lz_status lz_program_rewrite(const lz_program *source, lz_rewrite_rule rule, voi
   program->assignment = source->assignment;
   int *uses = lz_program_count_uses(source);
   lz_value *mapped = lz_alloc((size_t)source->graph.value_count * sizeof(lz_value));
+  LZ_RESERVE(program->graph.nodes, source->graph.nodes.count);
+  LZ_RESERVE(program->parameters, source->parameters.count);
   lz_rewriter rewriter = {source, &program->graph, mapped, uses, context};
   LZ_LIST(lz_value) operands = {0};
 

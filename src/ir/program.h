@@ -32,7 +32,12 @@ LZ_MUST_USE lz_status lz_program_verify(const lz_program *program);
 
 // By the id of a value: how many of the nodes that an output needs read it, counting outputs. Free the table.
 int *lz_program_count_uses(const lz_program *program);
-bool lz_node_is_used(const lz_node *node, const int *uses);
+static inline bool lz_node_is_used(const lz_node *node, const int *uses) {
+  for (int i = 0; i < node->result_count; i++) {
+    if (uses[node->results[i].id]) return true;
+  }
+  return false;
+}
 // Roughly what computing a node takes, in floating-point operations, judging by sizes alone.
 double lz_node_work(const lz_node *node);
 

@@ -58,6 +58,8 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
   lz_recording *recording = &device->recording;
   lz_value flags = lz_step_plan(plan, recording, only, device->numerics);
   lz_job *job = NULL;
+  // A profile names the line of each wait, and so must see it.
+  const bool is_awaited = cause == LZ_CUT_READ || (cause == LZ_CUT_WAIT && !lz_trace_is_on());
   if (plan->outputs.count) {
     if (cause != LZ_CUT_CAP && lz_this_thread.grouping == LZ_UNBROKEN) return refuse_to_split(cause);
     lz_compiled *compiled = NULL;
@@ -86,14 +88,13 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     if (cause == LZ_CUT_EARLY) {
       lz_overlap_end_part(&device->overlap);
     } else {
-      lz_overlap_end_step(&device->overlap, cause == LZ_CUT_READ);
+      lz_overlap_end_step(&device->overlap, cause == LZ_CUT_READ || cause == LZ_CUT_WAIT);
     }
     device->numerics = LZ_LOOSEST_NUMERICS;
     device->thread = 0;
   }
   // Last, so that the graph no longer holds the inputs.
-  if (job)
-    lz_launcher_submit(device->launcher, job, cause == LZ_CUT_READ ? kMostWorkInRead : kMostWorkInMarker);
+  if (job) lz_launcher_submit(device->launcher, job, is_awaited ? kMostWorkInRead : kMostWorkInMarker);
   return NULL;
 }
 
@@ -121,6 +122,11 @@ static lz_status cut(lz_device *device, lz_storage *only, lz_cut_cause cause) {
 
 lz_status lz_device_cut(lz_device *device) {
   LZ_TRY(cut(device, NULL, LZ_CUT_MARKER));
+  return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
+}
+
+lz_status lz_device_cut_to_wait(lz_device *device) {
+  LZ_TRY(cut(device, NULL, LZ_CUT_WAIT));
   return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
 }
 

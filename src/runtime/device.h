@@ -44,6 +44,8 @@ void lz_device_set_backend(lz_device *device, lz_backend *backend);
 // From now on the backend divides the steps of this device, the first, among all of its own.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// For a caller that will then wait, and so may as well run a short step itself.
+LZ_MUST_USE lz_status lz_device_cut_to_wait(lz_device *device);
 // Whether this thread may have pending work launched before its step ends. Needs no lock.
 bool lz_device_may_launch_early(const lz_device *device);
 // Cuts as a marker does, but counts no step and raises no error of an earlier one.

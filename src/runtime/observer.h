@@ -12,6 +12,7 @@ typedef enum lz_cut_cause {
   LZ_CUT_READ,
   LZ_CUT_CAP,
   LZ_CUT_COLLECTIVE,
+  LZ_CUT_WAIT,   // A marker that waits.
   LZ_CUT_EARLY,  // So that the device can start while the host goes on.
 } lz_cut_cause;
 

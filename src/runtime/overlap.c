@@ -24,7 +24,8 @@ static bool scan(lz_overlap *overlap, const lz_graph *graph) {
   bool ends_in_matmul = false;
   for (; part->scanned < graph->nodes.count; part->scanned++) {
     const lz_node *node = graph->nodes.items[part->scanned];
-    part->work += lz_node_has(node, LZ_PRIM_ELEMENTWISE) ? 0 : lz_node_work(node);
+    if (node->prim != LZ_MATMUL && !lz_node_has(node, LZ_PRIM_COMPOSITE)) continue;
+    part->work += lz_node_work(node);
     if (node->prim == LZ_INT4_MATMUL) {
       part->weights += 2 * lz_type_bytes(node->operands[1]->type);
       ends_in_matmul = part->scanned >= part->last_op;

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lazuli import _native
 from lazuli.patches import registry
 
 Tensors = list[torch.Tensor]
@@ -24,36 +25,30 @@ _OPTIONS = {*_NUMBERS, *_MUST_BE_UNSET, *_MUST_BE_NONE, "amsgrad", "maximize", "
 def _is_plain(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
     if len(lists) != 6 or not lists[0] or not lists[0][0].is_xla or options.keys() != _OPTIONS:
         return False
-    parameters, steps = lists[0], lists[5]
-    device = parameters[0].get_device()
     return (
         all(type(options[name]) in (int, float) for name in _NUMBERS)
         and not any(options[name] for name in _MUST_BE_UNSET)
         and all(options[name] is None for name in _MUST_BE_NONE)
-        and type(parameters[0]) in (torch.Tensor, torch.nn.Parameter)
-        and steps[0].is_cpu
-        # Parameters that share memory take their updates in turn.
-        and len(set(map(torch.Tensor.data_ptr, parameters))) == len(parameters)
-        # Narrower floats round after each of PyTorch's calls.
-        and all(p.dtype is torch.float32 and p.is_xla and p.get_device() == device for p in parameters)
+        and type(lists[0][0]) in (torch.Tensor, torch.nn.Parameter)
     )
 
 
 def _update(update_by_lists: Callable[..., None], *lists: Tensors, **options: Any) -> None:
     is_plain = not torch.compiler.is_compiling() and _is_plain(lists, options)
-    counts = set(map(torch.Tensor.item, lists[5])) if is_plain else set()
-    if len(counts) != 1:
+    # Parameters that share memory take their updates in turn, and narrower floats round after each call.
+    count = _native.call("common_count", lists[0], lists[5]) if is_plain else None
+    if count is None:
         update_by_lists(*lists, **options)
         return
     *states, steps = lists
-    step = torch.full((), counts.pop() + 1, dtype=torch.float32, device=states[0][0].device)
+    step = torch.full((), count + 1, dtype=torch.float32, device=states[0][0].device)
     fused: Any = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
     fused(
         *states,
         [step] * len(steps),
         **{name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")},
     )
-    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+    _native.call("advance_counts", steps)
 
 
 def install() -> None:
