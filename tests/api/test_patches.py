@@ -176,3 +176,26 @@ def test_a_compiled_checkpoint_draws_the_same_twice(backend):
         torch.testing.assert_close(x.grad, y)
         assert torch.equal(torch.xla.get_rng_state(), drawn) and 64 < y.count_nonzero() < 192
     assert not torch.equal(*results)
+
+
+@pytest.mark.usefixtures("_fresh_dynamo")
+def test_a_quantized_weight_is_not_flattened_for_each_call_but_its_changes_are_seen(monkeypatch):
+    quantization = pytest.importorskip("torchao.quantization")
+    layer, x, graphs = torch.nn.Linear(8, 4), randn(2, 8).to("xla"), []
+    quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
+    weight = layer.to("xla").weight
+    compiled = torch.compile(lambda x: layer(x), backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def graphs_after_a_call():
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), layer(x))
+        return len(graphs)
+
+    assert graphs_after_a_call() == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(type(weight), "__tensor_flatten__", None)
+        assert graphs_after_a_call() == 1
+    weight.reduce_range = not weight.reduce_range
+    assert graphs_after_a_call() == 2
+    weight.act_pre_scale = torch.full((8,), 2.0).to("xla")
+    assert graphs_after_a_call() == 3

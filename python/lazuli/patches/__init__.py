@@ -17,8 +17,20 @@ def install() -> None:
         profiler,
         seeds,
         torchao,
+        weight_guards,
     )
 
     optimizers = (adam, optimizer_recovery, optimizer_steps)
-    for module in (devices, seeds, copies, backward, *optimizers, compiler, profiler, hugging_face, torchao):
+    for module in (
+        devices,
+        seeds,
+        copies,
+        backward,
+        *optimizers,
+        compiler,
+        weight_guards,
+        profiler,
+        hugging_face,
+        torchao,
+    ):
         module.install()
