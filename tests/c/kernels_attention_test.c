@@ -136,7 +136,7 @@ static problem random_problem(lz_heads h, float only) {
 
 // A key that a bias hides still passes its NaN on. One that is hidden by causality may.
 static void check_against_float64(const lz_cpu *cpu, lz_heads shape) {
-  const problem p = random_problem(shape, NAN);
+  problem p = random_problem(shape, NAN);
   const lz_heads *h = &p.heads;
   const lz_head_arrays *a = &p.arrays;
   const int64_t spoiled = h->causal ? -1 : random_int(0, 7);
@@ -145,6 +145,7 @@ static void check_against_float64(const lz_cpu *cpu, lz_heads shape) {
   if (spoiled == 2) ((float *)a->k)[random_int(0, p.k_count / h->group - 1)] = NAN;
   if (spoiled == 3) ((float *)a->v)[random_int(0, p.v_count / h->group - 1)] = NAN;
   if (spoiled == 4) spoil((float *)a->v, p.v_count / h->group);
+  p.heads.is_bounded = (spoiled < 2 || spoiled > 4) && one_in(2);
   const attention_results r = {exact_zeros(p.out_count), exact_zeros(p.row_count),
                                exact_zeros(p.q_count),   exact_zeros(p.k_count),
                                exact_zeros(p.v_count),   test_alloc(h->keys, sizeof(double))};

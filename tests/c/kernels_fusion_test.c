@@ -231,6 +231,20 @@ static void test_rounding(const lz_cpu *cpu) {
   check_rounding(cpu, LZ_ELEMENT_BF16, LZ_FUSION_ROUND_TO_BF16);
 }
 
+static void test_block_sums(const lz_cpu *cpu) {
+  const int64_t count = random_int(1, one_in(2) ? 600 : 30000), blocks = lz_ceil_div(count, LZ_FUSION_BLOCK);
+  const lz_fusion_input input = in_order(0, count);
+  const lz_fusion *fusion =
+      make_fusion((lz_fusion){count, 1, 1, 1, 2}, &input, (int64_t[]){LZ_ELEMENT_BLOCK_SUM},
+                  &(lz_instruction){LZ_FUSION_EXP, 1});
+  float *x = random_floats(count), *sums = stale_floats(blocks);
+  if (one_in(3)) spoil(x, count);
+  exact *expected = exact_zeros(blocks);
+  for (int64_t i = 0; i < count; i++) exact_add(&expected[i / LZ_FUSION_BLOCK], exp((double)x[i]));
+  CHECK(lz_fusion_run(cpu, fusion, (void *[]){x}, (void *[]){sums}));
+  check_near("sums", sums, expected, blocks, 8);
+}
+
 // ---- Programs ----
 
 // Few temporaries, so that instructions write the slots that they read, and single numbers turn into blocks.
@@ -351,6 +365,7 @@ static void test_views_and_types(const lz_cpu *cpu) {
 int main(void) {
   for_each_cpu("elements", 16, test_elements);
   for_each_cpu("rounding", 1, test_rounding);
+  for_each_cpu("block sums", 12, test_block_sums);
   for_each_cpu("random program", 100, test_random_program);
   for_each_cpu("guarded update", 16, test_guarded_update);
   for_each_cpu("views and types", 24, test_views_and_types);

@@ -7,7 +7,7 @@
 #include "backends/cpu/kernels/attention_parts.h"
 
 // Keys that are read at a time, and the least and the most in a part.
-enum { STEP = 32, SHORTEST_PART = 32, LONGEST_PART = 512 };
+enum { STEP = 32, SHORTEST_PART = 48, LONGEST_PART = 512 };
 
 // Followed in memory by its output rows.
 typedef struct {

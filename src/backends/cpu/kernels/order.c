@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MOST_INSERTED = 64, DIGITS = 256, TASK_ELEMENTS = 8192 };
+enum { MOST_INSERTED = 64, SKIPPED_RUN = 64, DIGITS = 256, TASK_ELEMENTS = 8192 };
 
 typedef struct {
   lz_ordering shape;
@@ -24,11 +24,20 @@ static uint64_t entry_of(const lz_ordering *o, const float *row, int64_t positio
   return (uint64_t)rank << 32 | (uint64_t)position;
 }
 
+// Written so that compilers vectorize it.
+static bool all_fail(const float *run, float sign, float limit) {
+  int failures = 0;
+  for (int i = 0; i < SKIPPED_RUN; i++) failures += sign * run[i] >= limit;
+  return failures == SKIPPED_RUN;
+}
+
 // Once the list is full, most elements fail one comparison with its last.
 static const uint64_t *insert_first(const lz_ordering *o, const float *row, uint64_t *entries) {
   const float sign = o->descending ? -1 : 1;
   float limit = NAN;
   for (int64_t i = 0; i < o->cols; i++) {
+    while (i % SKIPPED_RUN == 0 && i + SKIPPED_RUN < o->cols && all_fail(row + i, sign, limit))
+      i += SKIPPED_RUN;
     if (sign * row[i] >= limit) continue;
     const uint64_t entry = entry_of(o, row, i);
     int64_t at = lz_min64(i, o->count);

@@ -1,4 +1,4 @@
-// Rewrites runs of nodes into others that compute the same bits, and that a fusion does with less work.
+// Rewrites runs of nodes into others that compute the same bits, with less work or in fewer instructions.
 #include "backends/cpu/passes/fusion.h"
 #include "backends/cpu/passes/strided.h"
 #include "backends/cpu/reference/exponential.h"
@@ -41,9 +41,25 @@ static lz_value negate_after_joining(const lz_node *node, const lz_value *parts)
                    lz_neg(joined), joined);
 }
 
+// Bools that are reduced or broadcast along dimensions of size 1, as by isin with one candidate. A fusion
+// goes on past a reshape.
+static lz_value as_reshape(const lz_node *node, lz_value x) {
+  const bool keeps_all =
+      lz_dtype_of(x) == LZ_BOOL && lz_count(x) == lz_count(node->results) && lz_count(x) > 1;
+  return keeps_all ? lz_reshape(x, lz_shape_of(node->results)) : NULL;
+}
+
+static lz_value rewritten(const lz_node *node, const lz_value *operands) {
+  switch (node->prim) {
+    case LZ_SELECT: return without_erf_guard(operands);
+    case LZ_CONCAT: return negate_after_joining(node, operands);
+    case LZ_REDUCE:
+    case LZ_BROADCAST: return as_reshape(node, operands[0]);
+    default: return NULL;
+  }
+}
+
 bool lz_rewrite_idiom(const lz_node *node, const lz_value *operands, lz_value *out_results) {
-  *out_results = node->prim == LZ_SELECT   ? without_erf_guard(operands)
-                 : node->prim == LZ_CONCAT ? negate_after_joining(node, operands)
-                                           : NULL;
+  *out_results = rewritten(node, operands);
   return *out_results != NULL;
 }
