@@ -103,3 +103,10 @@ def test_a_static_cache_shows_nan_that_comes_later(spoil, dtype):
     actual = decode(*(x.to("xla") for x in given))
     assert all(x.isnan().all() for x in actual[3:])
     torch.testing.assert_close(actual[:3], decode(*given)[:3], **({} if dtype.itemsize > 2 else ROUNDING))
+
+
+def test_gradient_of_joined_projections():
+    def attend(x):
+        return F.scaled_dot_product_attention(*x.permute(2, 0, 3, 1, 4), is_causal=True)
+
+    assert_matches_cpu(attend, randn(2, 20, 3, 4, 16).requires_grad_())

@@ -9,6 +9,16 @@ typedef struct {
   int64_t score_stride;  // An odd number of cache lines.
 } plan;
 
+static lz_fetch fetch_of_head(const plan *p, int64_t head) {
+  const lz_heads *h = &p->a->heads;
+  if (p->shares > 1 || head == h->batch * h->heads) return (lz_fetch){0};
+  const lz_head_rows next = lz_head_rows_of(p->a, head);
+  return lz_fetch_of_rows(p->a, (lz_fetched_rows[]){{next.k, h->keys, h->width},
+                                                    {next.v, h->keys, h->value_width},
+                                                    {next.q, h->queries, h->width},
+                                                    {next.out, h->queries, h->value_width}});
+}
+
 static void forward_task(void *context, int64_t task, float *scratch) {
   const plan *p = context;
   const lz_attending *a = p->a;
@@ -17,6 +27,7 @@ static void forward_task(void *context, int64_t task, float *scratch) {
   const int64_t head = task / p->shares, q_stride = lz_wide_stride(h->width),
                 out_stride = lz_wide_stride(h->value_width);
   const lz_head_rows stored = lz_head_rows_of(a, head);
+  lz_fetch fetch = fetch_of_head(p, head + 1);
   bool is_bounded = true;
   const lz_right_factor kt = lz_panels_of_transpose(simd, stored.k, h->keys, h->width, &scratch, &is_bounded),
                         v = lz_panels_of(simd, stored.v, h->keys, h->value_width, &scratch, &is_bounded);
@@ -36,7 +47,8 @@ static void forward_task(void *context, int64_t task, float *scratch) {
     lz_multiply_blocks(
         simd, (lz_left_factor){wide, q_stride, 1},
         (lz_right_factor){kt.data + first_panel * kt.panel_stride, kt.row_stride, kt.panel_stride},
-        (lz_block_gemm){rows, h->width, lz_round_up(count, simd->lanes), scores, p->score_stride});
+        (lz_block_gemm){rows, h->width, lz_round_up(count, simd->lanes), scores, p->score_stride,
+                        .fetch = &fetch});
     lz_softmax_block_args block = lz_softmax_block_of(a, stored.bias, first, rows, keys);
     block.scores = scores;
     block.stride = p->score_stride;
@@ -44,10 +56,10 @@ static void forward_task(void *context, int64_t task, float *scratch) {
     block.sums = sums;
     block.log_sum_exp = a->arrays.log_sum_exp + head * h->queries + first;
     simd->softmax_block(&block);
-    lz_multiply_blocks(
-        simd, (lz_left_factor){scores, p->score_stride, 1},
-        (lz_right_factor){v.data + keys.first * v.row_stride, v.row_stride, v.panel_stride},
-        (lz_block_gemm){rows, count, lz_round_up(h->value_width, simd->lanes), wide, out_stride});
+    lz_multiply_blocks(simd, (lz_left_factor){scores, p->score_stride, 1},
+                       (lz_right_factor){v.data + keys.first * v.row_stride, v.row_stride, v.panel_stride},
+                       (lz_block_gemm){rows, count, lz_round_up(h->value_width, simd->lanes), wide,
+                                       out_stride, .fetch = &fetch});
     lz_narrow_to_stored(simd, wide, rows, h->value_width, lz_rows_from(stored.out, first, 0));
   }
 }

@@ -16,9 +16,11 @@ typedef struct {
 typedef struct {
   int64_t head;
   lz_head_rows stored;
+  lz_gradient_rows gradients;
   float *q, *dout, *dq;
   float *output_dots;  // Of each query: out · dout.
   bool is_bounded;     // All that it has read.
+  lz_fetch next_operands, next_gradients;
 } head_gradient;
 
 // For one block of keys.
@@ -28,16 +30,17 @@ typedef struct {
   float *dk, *dv, *scores, *dscores;
 } key_block;
 
-static void backward_queries(const plan *p, const head_gradient *g, const key_block *b, int64_t first,
-                             int64_t rows, int64_t seen) {
+static void backward_queries(const plan *p, head_gradient *g, const key_block *b, int64_t first, int64_t rows,
+                             int64_t seen) {
   const lz_simd *simd = p->a->simd;
   const lz_heads *h = &p->a->heads;
   const int64_t cols = lz_round_up(seen, simd->lanes), stride = p->score_stride;
   const float *q = g->q + first * p->stride, *dout = g->dout + first * p->value_stride;
   lz_multiply_blocks(simd, (lz_left_factor){q, p->stride, 1}, b->kt,
-                     (lz_block_gemm){rows, h->width, cols, b->scores, stride});
-  lz_multiply_blocks(simd, (lz_left_factor){dout, p->value_stride, 1}, b->vt,
-                     (lz_block_gemm){rows, h->value_width, cols, b->dscores, stride});
+                     (lz_block_gemm){rows, h->width, cols, b->scores, stride, .fetch = &g->next_operands});
+  lz_multiply_blocks(
+      simd, (lz_left_factor){dout, p->value_stride, 1}, b->vt,
+      (lz_block_gemm){rows, h->value_width, cols, b->dscores, stride, .fetch = &g->next_operands});
   lz_softmax_block_args block = lz_softmax_block_of(p->a, g->stored.bias, first, rows,
                                                     (lz_key_range){b->keys.first, b->keys.first + seen});
   block.scores = b->scores;
@@ -50,10 +53,10 @@ static void backward_queries(const plan *p, const head_gradient *g, const key_bl
                      (lz_block_gemm){rows, seen, h->width, g->dq + first * p->stride, p->stride, true});
   lz_multiply_blocks(simd, (lz_left_factor){b->dscores, 1, stride},
                      (lz_right_factor){q, p->stride, simd->panel},
-                     (lz_block_gemm){seen, rows, h->width, b->dk, p->stride, true});
-  lz_multiply_blocks(simd, (lz_left_factor){b->scores, 1, stride},
-                     (lz_right_factor){dout, p->value_stride, simd->panel},
-                     (lz_block_gemm){seen, rows, h->value_width, b->dv, p->value_stride, true});
+                     (lz_block_gemm){seen, rows, h->width, b->dk, p->stride, true, &g->next_gradients});
+  lz_multiply_blocks(
+      simd, (lz_left_factor){b->scores, 1, stride}, (lz_right_factor){dout, p->value_stride, simd->panel},
+      (lz_block_gemm){seen, rows, h->value_width, b->dv, p->value_stride, true, &g->next_gradients});
 }
 
 static float *take_zeros(float **scratch, int64_t count) {
@@ -81,10 +84,8 @@ static void backward_keys(const plan *p, head_gradient *g, int64_t first_key, fl
     if (g->is_bounded) keys = lz_unmasked_keys(a, lz_rows_from(g->stored.bias, first, 0), rows, keys);
     if (keys.end > first_key) backward_queries(p, g, &b, first, rows, keys.end - first_key);
   }
-  const lz_stored_rows dk = lz_gradient_rows_of(a, a->arrays.dk, &h->dk, g->head, h->keys, h->width),
-                       dv = lz_gradient_rows_of(a, a->arrays.dv, &h->dv, g->head, h->keys, h->value_width);
-  lz_narrow_to_stored(a->simd, b.dk, count, h->width, lz_rows_from(dk, first_key, 0));
-  lz_narrow_to_stored(a->simd, b.dv, count, h->value_width, lz_rows_from(dv, first_key, 0));
+  lz_narrow_to_stored(a->simd, b.dk, count, h->width, lz_rows_from(g->gradients.k, first_key, 0));
+  lz_narrow_to_stored(a->simd, b.dv, count, h->value_width, lz_rows_from(g->gradients.v, first_key, 0));
 }
 
 static float dot(const float *a, const float *b, int64_t count) {
@@ -97,10 +98,20 @@ static float dot(const float *a, const float *b, int64_t count) {
   return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
 
-static void store_dq(const plan *p, int64_t head, float *dq) {
-  const lz_heads *h = &p->a->heads;
-  lz_narrow_to_stored(p->a->simd, dq, h->queries, h->width,
-                      lz_gradient_rows_of(p->a, p->a->arrays.dq, &h->dq, head, h->queries, h->width));
+static void fetch_head(const plan *p, int64_t head, head_gradient *g) {
+  const lz_attending *a = p->a;
+  const lz_heads *h = &a->heads;
+  if (p->shares > 1 || head == h->batch * h->heads) return;
+  const lz_head_rows next = lz_head_rows_of(a, head);
+  g->next_operands = lz_fetch_of_rows(a, (lz_fetched_rows[]){{next.out, h->queries, h->value_width},
+                                                             {next.q, h->queries, h->width},
+                                                             {next.k, h->keys, h->width},
+                                                             {next.v, h->keys, h->value_width}});
+  const lz_gradient_rows d = lz_gradient_rows_of(a, head);
+  g->next_gradients = lz_fetch_of_rows(a, (lz_fetched_rows[]){{d.out, h->queries, h->value_width},
+                                                              {d.k, h->keys, h->width},
+                                                              {d.v, h->keys, h->value_width},
+                                                              {d.q, h->queries, h->width}});
 }
 
 static void backward_task(void *context, int64_t task, float *scratch) {
@@ -108,23 +119,22 @@ static void backward_task(void *context, int64_t task, float *scratch) {
   const lz_attending *a = p->a;
   const lz_heads *h = &a->heads;
   const int64_t head = task / p->shares, dq_floats = h->queries * p->stride;
-  head_gradient g = {head, lz_head_rows_of(a, head)};
+  head_gradient g = {head, lz_head_rows_of(a, head), lz_gradient_rows_of(a, head)};
+  fetch_head(p, head + 1, &g);
   float *dq_part = p->dq_parts ? p->dq_parts + task * dq_floats : NULL;
   g.dq = take_zeros(dq_part ? &dq_part : &scratch, dq_floats);
   g.output_dots = lz_take_floats(&scratch, h->queries);
   g.dout = lz_take_floats(&scratch, h->queries * p->value_stride);
   // The output is there first.
   g.q = lz_take_floats(&scratch, h->queries * lz_max64(p->stride, p->value_stride));
-  const lz_stored_rows dout =
-      lz_gradient_rows_of(a, a->arrays.dout, &h->dout, head, h->queries, h->value_width);
-  g.is_bounded = lz_widen_stored(a->simd, dout, h->queries, h->value_width, g.dout);
+  g.is_bounded = lz_widen_stored(a->simd, g.gradients.out, h->queries, h->value_width, g.dout);
   g.is_bounded &= lz_widen_stored(a->simd, g.stored.out, h->queries, h->value_width, g.q);
   for (int64_t i = 0; i < h->queries; i++)
     g.output_dots[i] = dot(g.q + i * p->value_stride, g.dout + i * p->value_stride, h->value_width);
   g.is_bounded &= lz_widen_stored(a->simd, g.stored.q, h->queries, h->width, g.q);
   for (int64_t key = task % p->shares * LZ_BLOCK_KEYS; key < h->keys; key += p->shares * LZ_BLOCK_KEYS)
     backward_keys(p, &g, key, scratch);
-  if (!p->dq_parts) store_dq(p, head, g.dq);
+  if (!p->dq_parts) lz_narrow_to_stored(a->simd, g.dq, h->queries, h->width, g.gradients.q);
 }
 
 static void add_dq_task(void *context, int64_t head, float *scratch) {
@@ -135,7 +145,8 @@ static void add_dq_task(void *context, int64_t head, float *scratch) {
   for (int64_t share = 1; share < p->shares; share++) {
     for (int64_t i = 0; i < floats; i++) dq[i] += dq[share * floats + i];
   }
-  store_dq(p, head, dq);
+  lz_narrow_to_stored(p->a->simd, dq, p->a->heads.queries, p->a->heads.width,
+                      lz_gradient_rows_of(p->a, head).q);
 }
 
 bool lz_heads_attend_gradient(const lz_cpu *cpu, const lz_heads *heads, const lz_head_arrays *arrays) {

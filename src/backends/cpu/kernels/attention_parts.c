@@ -32,9 +32,14 @@ lz_head_rows lz_head_rows_of(const lz_attending *a, int64_t head) {
       .out = rows_of(h, a->arrays.out, &h->out, batch, within, 1, h->queries, h->value_width)};
 }
 
-lz_stored_rows lz_gradient_rows_of(const lz_attending *a, const void *data, const lz_head_layout *layout,
-                                   int64_t head, int64_t rows, int64_t cols) {
-  return rows_of(&a->heads, data, layout, head / a->heads.heads, head % a->heads.heads, 1, rows, cols);
+lz_gradient_rows lz_gradient_rows_of(const lz_attending *a, int64_t head) {
+  const lz_heads *h = &a->heads;
+  const int64_t batch = head / h->heads, within = head % h->heads;
+  return (lz_gradient_rows){
+      .q = rows_of(h, a->arrays.dq, &h->dq, batch, within, 1, h->queries, h->width),
+      .k = rows_of(h, a->arrays.dk, &h->dk, batch, within, 1, h->keys, h->width),
+      .v = rows_of(h, a->arrays.dv, &h->dv, batch, within, 1, h->keys, h->value_width),
+      .out = rows_of(h, a->arrays.dout, &h->dout, batch, within, 1, h->queries, h->value_width)};
 }
 
 // ---- Masks ----
@@ -105,9 +110,30 @@ void lz_multiply_blocks(const lz_simd *simd, lz_left_factor a, lz_right_factor b
                                          .b_panel_stride = b.panel_stride,
                                          .c = gemm.c + col,
                                          .c_rows = c_rows,
-                                         .accumulate = gemm.accumulate || k > 0});
+                                         .accumulate = gemm.accumulate || k > 0,
+                                         .fetch = gemm.fetch});
     }
   }
+}
+
+lz_fetch lz_fetch_of_rows(const lz_attending *a, const lz_fetched_rows parts[LZ_FETCH_PARTS]) {
+  enum { MOST_LINES = 4096 };
+  const lz_heads *h = &a->heads;
+  lz_fetch fetch = {.part_count = LZ_FETCH_PARTS};
+  int64_t lines = 0;
+  for (int i = 0; i < LZ_FETCH_PARTS; i++) {
+    const lz_stored_rows *stored = &parts[i].stored;
+    const int64_t bytes = lz_stored_bytes(stored);
+    fetch.parts[i] = (lz_runs){(const char *)stored->data + stored->first * bytes, parts[i].cols * bytes,
+                               stored->stride * bytes, parts[i].rows};
+    lines += parts[i].rows * lz_ceil_div(parts[i].cols * bytes, LZ_CACHE_LINE);
+  }
+  if (lines > MOST_LINES) return (lz_fetch){0};
+  // Those of one GEMM, since a mask often hides half of each.
+  const int64_t turns = lz_ceil_div(h->queries, LZ_TILE_ROWS) * lz_ceil_div(h->keys, a->simd->panel) *
+                        lz_ceil_div(h->width, LZ_FETCH_DEPTH);
+  fetch.lines_each_turn = lz_ceil_div(lines, turns);
+  return fetch;
 }
 
 // A transpose also takes a panel's worth of rows to widen into.

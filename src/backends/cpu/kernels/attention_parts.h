@@ -25,9 +25,13 @@ typedef struct {
 } lz_head_rows;
 
 lz_head_rows lz_head_rows_of(const lz_attending *a, int64_t head);
-// The same for a gradient.
-lz_stored_rows lz_gradient_rows_of(const lz_attending *a, const void *data, const lz_head_layout *layout,
-                                   int64_t head, int64_t rows, int64_t cols);
+
+// The same for their gradients.
+typedef struct {
+  lz_stored_rows q, k, v, out;
+} lz_gradient_rows;
+
+lz_gradient_rows lz_gradient_rows_of(const lz_attending *a, int64_t head);
 
 static inline lz_stored_rows lz_rows_from(lz_stored_rows rows, int64_t row, int64_t col) {
   rows.first += row * rows.stride + col;
@@ -90,9 +94,19 @@ typedef struct {
   float *c;
   int64_t c_stride;
   bool accumulate;
+  lz_fetch *fetch;  // Optional.
 } lz_block_gemm;
 
 void lz_multiply_blocks(const lz_simd *simd, lz_left_factor a, lz_right_factor b, lz_block_gemm gemm);
+
+typedef struct {
+  lz_stored_rows stored;
+  int64_t rows, cols;
+} lz_fetched_rows;
+
+// A short head's rows lie far apart, and waiting for them would take as long as its arithmetic. This fetches
+// those of the next during any two of this one's GEMMs; or nothing, if they would crowd the cache.
+lz_fetch lz_fetch_of_rows(const lz_attending *a, const lz_fetched_rows parts[LZ_FETCH_PARTS]);
 
 // What either of the next two takes from the front of `*scratch`, at most.
 int64_t lz_panels_floats(const lz_simd *simd, int64_t rows, int64_t cols);

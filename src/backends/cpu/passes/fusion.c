@@ -59,6 +59,12 @@ static bool joins_views(const lz_node *node) {
          lz_fusion_joins(node->operands[0], node->operands[1], (int)node->attrs[0]);
 }
 
+// A concatenation copies those as fast from a view.
+static bool has_whole_rows(lz_value x) {
+  enum { SHORTEST_ROW = 8 };
+  return lz_count(x) > 0 && lz_dim(x, -1) >= SHORTEST_ROW && lz_strided_trace(x).strides[lz_rank(x) - 1] == 1;
+}
+
 static void mark_readers(member *members, const lz_program *program, const int *uses) {
   for (int i = 0; i < program->outputs.count; i++)
     members[program->outputs.items[i].value->id].is_stored = true;
@@ -68,9 +74,12 @@ static void mark_readers(member *members, const lz_program *program, const int *
     if (lz_reduces_a_cast(node, uses)) members[node->operands[0]->id].is_folded = true;
     if (sums_whole_blocks(node) && uses[node->operands[0]->id] == 1)
       members[node->operands[0]->id].is_summed = true;
-    const bool stores = node->prim == LZ_KERNEL || (node->prim == LZ_CONCAT && !joins_views(node)) ||
-                        (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
-    for (int j = 0; stores && j < node->operand_count; j++) members[node->operands[j]->id].is_stored = true;
+    const bool stores =
+        node->prim == LZ_KERNEL || (node->prim == LZ_RESHAPE && members[node->results->id].is_stored);
+    for (int j = 0; j < node->operand_count; j++) {
+      lz_value x = node->operands[j];
+      members[x->id].is_stored |= stores || (node->prim == LZ_CONCAT && !has_whole_rows(x));
+    }
   }
 }
 

@@ -156,11 +156,28 @@ static lz_value add_under_transposes(const lz_rewriter *rewriter, const lz_node 
   return swapped(lz_add(swapped(operands[0]), swapped(operands[1])));
 }
 
+// ---- A concatenation that is then permuted, as the gradients of q, k and v are. If its rows stay whole, the
+// parts are permuted instead, and copied only once. ----
+
+static lz_value transposed(const lz_rewriter *rewriter, const lz_node *node, lz_value x) {
+  enum { MOST_PARTS = 8, SHORTEST_ROW = 16 };
+  const lz_shape order = lz_shape_from(node->attrs, node->attr_count);
+  const lz_node *concat = x->node;
+  const int last = lz_rank(x) - 1;
+  if (concat->prim != LZ_CONCAT || node->operands[0]->node->prim != LZ_CONCAT ||
+      rewriter->uses[node->operands[0]->id] != 1 || concat->operand_count > MOST_PARTS ||
+      concat->attrs[0] == last || order.dims[last] != last || lz_dim(x, last) < SHORTEST_ROW)
+    return lz_transpose(x, order);
+  lz_value parts[MOST_PARTS];
+  for (int i = 0; i < concat->operand_count; i++) parts[i] = lz_transpose(concat->operands[i], order);
+  return lz_concat(parts, concat->operand_count, (int)lz_permutation_inverse(order).dims[concat->attrs[0]]);
+}
+
 static bool simplify(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                      lz_value *out_results) {
   lz_value result = node->results;
   if (node->prim == LZ_TRANSPOSE) {
-    *out_results = lz_transpose(operands[0], lz_shape_from(node->attrs, node->attr_count));
+    *out_results = transposed(rewriter, node, operands[0]);
   } else if (node->prim == LZ_SLICE) {
     *out_results = cut_first(node, operands);
     if (!*out_results && node->operand_count == 1)

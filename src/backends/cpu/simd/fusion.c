@@ -155,6 +155,9 @@ typedef struct {
   float *scratch;
   int64_t slot_floats, first_temporary;
   slot slots[LZ_FUSION_MAX_SLOTS];
+  // The inputs and outputs of 16-bit floats that lie in order.
+  const uint16_t *narrow_arrays[LZ_FUSION_MAX_INPUTS + LZ_FUSION_MAX_OUTPUTS];
+  int narrow_count;
 } machine;
 
 LZ_INLINE float *block_of(const machine *m, int64_t index) { return m->scratch + index * m->slot_floats; }
@@ -174,9 +177,30 @@ LZ_INLINE void run_instruction(machine *m, const lz_instruction *step, int64_t c
   *target = (slot){to, is_one_number ? 0 : LZ_LANES};
 }
 
-// Where the arrays that are used in place will be two blocks on. Returns their number.
-static int find_later_blocks(const machine *m, const char **out_arrays) {
+LZ_INLINE bool is_narrow_float(int64_t element) {
+  return element == LZ_ELEMENT_BF16 || element == LZ_ELEMENT_F16;
+}
+
+static void find_narrow_arrays(machine *m, const lz_fusion_args *args) {
+  const lz_fusion *fusion = m->fusion;
+  m->narrow_count = 0;
+  for (int64_t i = 0; i < fusion->input_count; i++) {
+    const lz_fusion_input *input = &lz_fusion_inputs(fusion)[i];
+    if (is_narrow_float(input->element) && input->size[INNER] == fusion->count && input->stride[INNER] == 1)
+      m->narrow_arrays[m->narrow_count++] = (const uint16_t *)args->buffers[input->buffer] + input->offset;
+  }
+  for (int64_t i = 0; i < fusion->output_count; i++) {
+    if (is_narrow_float(lz_fusion_output_elements(fusion)[i]))
+      m->narrow_arrays[m->narrow_count++] = args->outputs[i];
+  }
+}
+
+// Where the arrays that are used in place, and those of 16-bit floats, will be two blocks on. Returns their
+// number.
+static int find_later_blocks(const machine *m, int64_t at, const char **out_arrays) {
   int count = 0;
+  for (; count < m->narrow_count; count++)
+    out_arrays[count] = (const char *)(m->narrow_arrays[count] + at + 2 * LZ_FUSION_BLOCK);
   for (int64_t i = 0; i < m->first_temporary; i++) {
     // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): these are among the slots.
     if (m->slots[i].data == block_of(m, i)) continue;
@@ -188,10 +212,10 @@ static int find_later_blocks(const machine *m, const char **out_arrays) {
   return count;
 }
 
-static void run_instructions(machine *m, int64_t count) {
+static void run_instructions(machine *m, int64_t at, int64_t count) {
   const lz_fusion *fusion = m->fusion;
   const char *arrays[LZ_FUSION_MAX_SLOTS];
-  const int array_count = fusion->count > 2 * LZ_FUSION_BLOCK ? find_later_blocks(m, arrays) : 0;
+  const int array_count = fusion->count > 2 * LZ_FUSION_BLOCK ? find_later_blocks(m, at, arrays) : 0;
   int parts = 1;
   while (parts < 8 && 2 * parts * array_count <= fusion->instruction_count) parts *= 2;
   const int shift = __builtin_ctz((unsigned)parts);
@@ -242,6 +266,7 @@ void LZ_SIMD(fusion)(const lz_fusion_args *args) {
   m.scratch = args->scratch;
   m.slot_floats = lz_fusion_slot_floats(fusion);
   m.first_temporary = fusion->input_count + fusion->output_count;
+  find_narrow_arrays(&m, args);
   slot *outputs = m.slots + fusion->input_count;
   cursor places[LZ_FUSION_MAX_INPUTS];
   uint64_t varying = 0;  // A bit for each input.
@@ -270,7 +295,7 @@ void LZ_SIMD(fusion)(const lz_fusion_args *args) {
       const bool is_direct = elements[i] == LZ_ELEMENT_WORD && count % LZ_LANES == 0;
       outputs[i].data = is_direct ? (float *)args->outputs[i] + at : block_of(&m, fusion->input_count + i);
     }
-    run_instructions(&m, count);
+    run_instructions(&m, at, count);
     for (int64_t i = 0; i < fusion->output_count; i++) {
       if (outputs[i].data == block_of(&m, fusion->input_count + i))
         write_block(outputs[i].data, (lz_element)elements[i], args->outputs[i], at, count);
