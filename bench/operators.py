@@ -3,8 +3,8 @@
 
     operators.py [NAME ...] [--seconds 0.04]
 
-A name selects the cases that start with it. The inputs are on the device already. A backward time includes the
-forward pass, and takes the gradient of every float input. The results must agree with eager's.
+A name selects the cases that start with it. The inputs are on the device already. A backward time includes
+the forward pass, and takes the gradient of every float input. The results must agree with eager's.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Which programs get the kernels along rows and by index, and that they agree with the CPU and the plain forms."""
+"""Which programs get the kernels along rows and by index, and that they agree with the CPU."""
 
 import re
 

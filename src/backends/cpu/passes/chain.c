@@ -114,7 +114,7 @@ bool lz_chain_add(lz_chain_builder *chain, const lz_node *node) {
   lz_stage_kind kind = LZ_STAGE_LOOP;
   if (c->stage_count == LZ_CHAIN_MAX_STAGES || !kind_of(node, c->rows, &kind)) return false;
   const bool is_loop = kind == LZ_STAGE_LOOP;
-  bool swaps = false, is_by_rows[LZ_CALL_MAX_OPERANDS];
+  bool swaps = false, is_by_rows[LZ_CALL_MAX_OPERANDS] = {0};
   const lz_chain_loop loop = is_loop ? loop_of(node, &swaps) : (lz_chain_loop){0};
   const size_t bytes = is_loop ? sizeof loop : (size_t)(node->attr_count - 1) * sizeof(int64_t);
   if (c->array_count + node->operand_count + node->result_count > LZ_CHAIN_MAX_ARRAYS ||

@@ -44,7 +44,7 @@ static bool address_elements(lz_value x, lz_value coordinates, addressing *a) {
       columns->attrs[0] != rank)
     return false;
   const lz_shape shape = lz_shape_pick(lz_shape_of(coordinates), lz_axes_range(0, rank));
-  a->dim = -1;
+  int index_columns = 0;
   for (int dim = 0; dim < rank; dim++) {
     lz_value column = lz_under_reshapes(columns->operands[dim]);
     if (lz_dim(columns->operands[dim], rank) != 1) return false;
@@ -52,10 +52,10 @@ static bool address_elements(lz_value x, lz_value coordinates, addressing *a) {
         lz_shape_equal(&shape, &column->type->shape)) {
       continue;
     }
-    if (a->dim >= 0) return false;
+    index_columns++;
     a->dim = dim;
   }
-  if (a->dim < 0) return false;
+  if (index_columns != 1) return false;
   lz_value indices = lz_reshape(unconverted(lz_under_reshapes(columns->operands[a->dim])), shape);
   const lz_strided traced = lz_strided_trace(indices), whole = lz_strided_whole(indices);
   a->params.count = shape.dims[a->dim];
@@ -64,7 +64,7 @@ static bool address_elements(lz_value x, lz_value coordinates, addressing *a) {
 
 // The node has one axis, and so an index for each slice.
 static void address_slices(lz_value coordinates, lz_axes axes, addressing *a) {
-  a->dim = __builtin_ctz(axes);
+  a->dim = (int)lz_axes_list(axes).dims[0];
   a->indices = unconverted(lz_under_reshapes(coordinates));
   a->params.count = lz_count(coordinates);
   a->params.count_stride = 1;

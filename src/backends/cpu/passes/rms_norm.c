@@ -24,7 +24,7 @@ static bool match_mean_square(lz_value mean, pattern *p) {
   if (!square || unwidened(square->operands[0]) != unwidened(square->operands[1])) return false;
   const lz_reduce_attrs *attrs = lz_node_attrs(sum);
   lz_value x = p->x = unwidened(square->operands[0]);
-  p->first_dim = __builtin_ctzll((uint64_t)attrs->axes);
+  p->first_dim = (int)lz_axes_list((lz_axes)attrs->axes).dims[0];
   const lz_shape statistics = lz_shape_collapse(lz_shape_of(x), (lz_axes)attrs->axes);
   return attrs->combiner == LZ_ADD && (lz_axes)attrs->axes == lz_axes_range(p->first_dim, lz_rank(x)) &&
          lz_shape_equal(&statistics, &mean->type->shape) &&

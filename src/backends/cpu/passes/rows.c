@@ -6,13 +6,13 @@ static lz_value operand_of(const lz_rewriter *rewriter, const lz_node *node, int
 }
 
 // For a normalization or its gradient, whose results after the first are float32.
-static lz_value place_norm(lz_kernel_call call, const void *params, const lz_node *node,
+static lz_value place_norm(lz_graph *graph, lz_kernel_call call, const void *params, const lz_node *node,
                            const lz_value *inputs, lz_type first, lz_value *out_results) {
   const lz_type types[] = {first, LZ_FLOATS(lz_shape_of(node->results + 1)),
                            LZ_FLOATS(lz_shape_of(node->results + 2))};
   const lz_node_spec spec = {
       .operands = inputs, .operand_count = node->operand_count, .types = types, .type_count = 3};
-  lz_value results = lz_place_call(call, params, &spec);
+  lz_value results = lz_place_call_in(graph, call, params, &spec);
   for (int i = 1; i < 3; i++) out_results[i] = lz_convert(results + i, lz_dtype_of(node->results + i));
   return results;
 }
@@ -27,7 +27,8 @@ static lz_value place_layer_norm(lz_rewriter *rewriter, const lz_node *node, lz_
     inputs[i] = i < 3 ? lz_narrowest_floats(given, &params.elements.in[i]) : lz_convert(given, LZ_F32);
   }
   const lz_kernel_call call = node->prim == LZ_LAYER_NORM ? LZ_CALL_LAYER_NORM : LZ_CALL_LAYER_NORM_GRADIENT;
-  return place_norm(call, &params, node, inputs, lz_type_make(dtype, lz_shape_of(x)), out_results);
+  return place_norm(rewriter->graph, call, &params, node, inputs, lz_type_make(dtype, lz_shape_of(x)),
+                    out_results);
 }
 
 static lz_value place_group_norm(lz_rewriter *rewriter, const lz_node *node, lz_value *out_results) {
@@ -46,8 +47,8 @@ static lz_value place_group_norm(lz_rewriter *rewriter, const lz_node *node, lz_
   }
   const lz_type type =
       LZ_FLOATS(params.is_channels_last ? lz_channels_last_shape(lz_shape_of(x)) : lz_shape_of(x));
-  lz_value y = place_norm(is_gradient ? LZ_CALL_GROUP_NORM_GRADIENT : LZ_CALL_GROUP_NORM, &params, node,
-                          inputs, type, out_results);
+  lz_value y = place_norm(rewriter->graph, is_gradient ? LZ_CALL_GROUP_NORM_GRADIENT : LZ_CALL_GROUP_NORM,
+                          &params, node, inputs, type, out_results);
   return lz_from_storage_order(rewriter, &stored, lz_convert(y, lz_dtype_of(x)));
 }
 
@@ -108,7 +109,7 @@ static lz_value place_softmax(lz_rewriter *rewriter, const lz_node *node, lz_dty
   lz_value fused = place_cross_entropy_gradient(rewriter, node, dtype);
   if (fused) return fused;
   const lz_softmax_attrs *attrs = lz_node_attrs(node);
-  const int last = node->operand_count - 1;
+  const int last = node->prim == LZ_SOFTMAX_GRAD;
   const lz_storage_order stored = lz_storage_order_of(rewriter, operand_of(rewriter, node, last));
   lz_value x = lz_to_storage_order(&stored, operand_of(rewriter, node, last));
   lz_value inputs[] = {last ? lz_to_storage_order(&stored, operand_of(rewriter, node, 0)) : x, x};

@@ -20,32 +20,35 @@ LZ_INLINE span span_at(const lz_reach *reach, int64_t i) {
   return (span){reach->count[i], reach->position + i * reach->stride, reach->tap + i * reach->stride};
 }
 
-LZ_INLINE void max_pixel(const lz_window_row_args *args, int64_t x, int64_t channel, int vectors,
-                         int64_t last) {
+// One vector of channels, for `pixels` neighbours that meet the same taps, `step` source pixels apart.
+LZ_INLINE void max_pixels(const lz_window_row_args *args, int64_t x, int pixels, int64_t step,
+                          int64_t channel, int64_t lanes) {
   const span down = span_at(&args->down, args->row), across = span_at(&args->across, x);
   const int32_t first =
       down.count && across.count ? *down.position * (int32_t)args->source_width + *across.position : 0;
-  lz_vec best[GROUP], where[GROUP];  // `where` holds the bits of integers.
-  LZ_UNROLL for (int v = 0; v < vectors; v++) {
-    best[v] = lz_vec_splat(-INFINITY);
-    where[v] = (lz_vec)((lz_ivec){0} + first);
+  lz_vec best[RUN], where[RUN];  // `where` holds the bits of integers, as for the first of the neighbours.
+  LZ_UNROLL for (int p = 0; p < pixels; p++) {
+    best[p] = lz_vec_splat(-INFINITY);
+    where[p] = (lz_vec)((lz_ivec){0} + first);
   }
   for (int32_t i = 0; i < down.count; i++) {
     for (int32_t j = 0; j < across.count; j++) {
       const int32_t pixel = down.position[i] * (int32_t)args->source_width + across.position[j];
-      LZ_UNROLL for (int v = 0; v < vectors; v++) {
+      LZ_UNROLL for (int p = 0; p < pixels; p++) {
         const lz_vec value =
-            lz_vec_load_first(args->source + pixel * args->channels + channel + v * LZ_LANES, LANES_IN(v));
-        const lz_ivec wins = (value > best[v]) | (value != value);  // NOLINT(misc-redundant-expression): NaN.
-        best[v] = lz_vec_select(wins, value, best[v]);
-        where[v] = lz_vec_select(wins, (lz_vec)((lz_ivec){0} + pixel), where[v]);
+            lz_vec_load_first(args->source + (pixel + p * step) * args->channels + channel, lanes);
+        const lz_ivec wins = (value > best[p]) | (value != value);  // NOLINT(misc-redundant-expression): NaN.
+        best[p] = lz_vec_select(wins, value, best[p]);
+        where[p] = lz_vec_select(wins, (lz_vec)((lz_ivec){0} + pixel), where[p]);
       }
     }
   }
-  LZ_UNROLL for (int v = 0; v < vectors; v++) {
-    const int64_t at = x * args->channels + channel + v * LZ_LANES;
-    lz_vec_store_first(args->out + at, best[v], LANES_IN(v));
-    if (args->indices) lz_vec_store_first((float *)args->indices + at, where[v], LANES_IN(v));
+  LZ_UNROLL for (int p = 0; p < pixels; p++) {
+    const int64_t at = (x + p) * args->channels + channel;
+    lz_vec_store_first(args->out + at, best[p], lanes);
+    if (args->indices)
+      lz_vec_store_first((float *)args->indices + at, (lz_vec)((lz_ivec)where[p] + (int32_t)(p * step)),
+                         lanes);
   }
 }
 
@@ -170,7 +173,17 @@ LZ_INLINE void dot_channels(const lz_channel_dot_args *args, int64_t first, int6
 
 void LZ_SIMD(max_row)(const lz_window_row_args *args) {
   const lz_window_row_args row = *args;  // A copy cannot alias the stores.
-  for (int64_t x = 0; x < row.width; x++) FOR_CHANNELS(max_pixel, &row, x);
+  for (int64_t x = 0; x < row.width;) {
+    if (x + RUN <= row.width && starts_run(&row.across, x)) {
+      const int64_t step = *span_at(&row.across, x + 1).position - *span_at(&row.across, x).position;
+      for (int64_t c = 0; c < row.channels; c += LZ_LANES)
+        max_pixels(&row, x, RUN, step, c, row.channels - c);
+      x += RUN;
+    } else {
+      for (int64_t c = 0; c < row.channels; c += LZ_LANES) max_pixels(&row, x, 1, 0, c, row.channels - c);
+      x++;
+    }
+  }
 }
 
 void LZ_SIMD(depthwise_row)(const lz_window_row_args *args) {
