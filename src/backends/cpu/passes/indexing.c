@@ -97,6 +97,7 @@ static bool address(const lz_node *node, const lz_value *operands, addressing *a
 // the kernel's order to the node's.
 static lz_shape order_of_slices(const lz_value *operands, int dim) {
   const int added = lz_rank(operands[1]) - 1, rank = lz_rank(operands[0]) - 1 + added;
+  LZ_INVARIANT(dim >= 0 && added >= 0 && rank >= 0);
   const lz_axes moved = lz_axes_range(dim, dim + added);
   return lz_shape_join(lz_axes_list(moved), lz_axes_list(lz_axes_range(0, rank) & ~moved));
 }

@@ -99,9 +99,9 @@ LZ_INLINE void find_taps_of(const lz_sampling *s, int rank, int count, const flo
     for (int i = 0; rank == 3 && i < LZ_LANES; i++) numbers[i] = grid[3 * i + 2 - dim];
     find_factor(s, rank, count, numbers, (float)s->sizes[dim], &t->factors[dim]);
   }
-  t->count = 1 << (count / 2 * rank);
+  const int all = t->count = 1 << (count / 2 * rank);
   lz_vec blank = {0};
-  _Pragma("GCC unroll 4") for (int tap = 0; tap < 1 << (count / 2 * rank); tap++) {
+  _Pragma("GCC unroll 4") for (int tap = 0; tap < all; tap++) {
     lz_ivec pixel = t->factors[0].places[along(rank, count, tap, 0)];
     lz_vec weight = t->factors[0].weights[along(rank, count, tap, 0)].value;
     for (int dim = 1; dim < rank; dim++) {
