@@ -78,7 +78,8 @@ bench: build $(UPSTREAM)/run bench-peers
 	$(BIN)/python bench/measure.py --peers eager,channels_last,inductor --torch-xla $(UPSTREAM)/run $(BENCH_ARGS)
 	LAZULI_CPU_KERNELS=0 $(BIN)/python bench/full_cache.py $(BENCH_ARGS)
 	$(BIN)/python bench/jobs.py $(BENCH_JOBS)
-	-$(BIN)/python bench/narrow_weights.py
+	$(BIN)/python bench/narrow_weights.py
+	$(BIN)/python bench/quantized.py
 endif
 
 bench-peers: export PJRT_DEVICE = CPU

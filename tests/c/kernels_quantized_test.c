@@ -151,7 +151,7 @@ static void test_nibbles(const lz_cpu *cpu) {
     const int64_t width =
         in_tiles ? 1 << random_int(0, 2) : 64 >> random_int(0, layout == LZ_CODES_HALVES ? 1 : 2);
     const lz_quantized_gemm m = {.rows = s.rows,
-                                 .depth = lz_round_up(s.depth, lz_max64(group, in_tiles ? 32 * width : 0)),
+                                 .depth = lz_round_up(s.depth, lz_max64(group, 32 * (in_tiles ? width : 1))),
                                  .cols = lz_round_up(s.cols, in_tiles ? 8 : 16),
                                  .group = group,
                                  .layout = layout,
@@ -190,7 +190,7 @@ static void test_bytes_by_bytes(const lz_cpu *cpu) {
 }
 
 int main(int argc, char **argv) {
-  const int count = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 16;
+  const int count = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 32;
   for_each_cpu("bytes in groups", count, test_bytes_in_groups);
   for_each_cpu("nibbles", count, test_nibbles);
   for_each_cpu("bytes by bytes", count, test_bytes_by_bytes);

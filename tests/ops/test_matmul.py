@@ -24,6 +24,21 @@ def test_matches_cpu(fn, args, kwargs):
     assert_matches_cpu(fn, *args, **kwargs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int32, torch.int16])
+def test_long_products_in_every_order(dtype):
+    """With few rows, few columns, and neither. Integers wrap."""
+
+    def matrix(*shape):
+        return randn(*shape, dtype=dtype) * (1 if dtype.is_floating_point else torch.iinfo(dtype).max // 11)
+
+    def products(a, b, a_by_columns, b_by_columns):
+        return [x @ y for x in (a, a_by_columns.t()) for y in (b, b_by_columns.t())]
+
+    for rows, depth, cols in [(7, 2100, 70), (37, 300, 5), (40, 200, 45)]:
+        matrices = matrix(rows, depth), matrix(depth, cols), matrix(depth, rows), matrix(cols, depth)
+        assert_matches_cpu(products, *matrices, grad=False)
+
+
 @pytest.mark.parametrize(
     ("fn", "args", "message"),
     [

@@ -11,12 +11,14 @@ from lazuli.patches.imports import after_import
 
 
 def _safe_int_mm(multiply: Callable[..., Tensor], input: Tensor, mat2: Tensor) -> Tensor:
-    is_ours = input.is_xla and input.dtype == mat2.dtype == torch.int8
+    is_ours = input.device.type == "xla" and input.dtype == mat2.dtype == torch.int8
     return torch._int_mm(input, mat2) if is_ours else multiply(input, mat2)
 
 
 def _quantize_int4(quantize: Callable[..., Tensor], w: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return quantize(w.cpu(), *args, **kwargs).to(w.device) if w.is_xla else quantize(w, *args, **kwargs)
+    if w.device.type != "xla":
+        return quantize(w, *args, **kwargs)
+    return quantize(w.cpu(), *args, **kwargs).to(w.device)
 
 
 def _int4_linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -50,6 +52,7 @@ def _patch_int4(module: Any) -> None:
             table[function] = _accept_xla(table[function])
     if hasattr(tensor, "from_hp"):
         registry.around(tensor, "from_hp")(_quantize_int4)
+        registry.put(tensor, "from_hp", staticmethod(tensor.from_hp))
 
 
 def _patch_int_mm(module: Any) -> None:

@@ -73,7 +73,7 @@ def _block_wise(x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | N
     x = x.to(torch.promote_types(x.dtype, scale.dtype))
     y = x @ (weight.to(x.dtype) * scale[:, None]).flatten(0, 1)
     if zero_point is not None:
-        y = y - x.unflatten(-1, weight.shape[:2]).sum(-1) @ zero_point.to(x.dtype)
+        y = y - torch.unflatten(x, -1, weight.shape[:2]).sum(-1) @ zero_point.to(x.dtype)
     return y
 
 

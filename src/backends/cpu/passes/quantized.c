@@ -72,11 +72,11 @@ static origin origin_of(lz_value x) {
   return o;
 }
 
-// Whether the view has these strides, where they matter.
-static bool has_strides(lz_value x, const lz_strided *view, const int64_t *strides, int first_dim) {
-  for (int dim = 0; dim < lz_rank(x); dim++) {
-    if (lz_dim(x, dim) > 1 && view->strides[dim] != (dim < first_dim ? 0 : strides[dim - first_dim]))
-      return false;
+// Whether the view's last three dimensions have these strides, where they matter, and any others repeat them.
+static bool has_strides(lz_value x, const lz_strided *view, int64_t outer, int64_t middle, int64_t inner) {
+  for (int dim = 0, last = lz_rank(x) - 1; dim <= last; dim++) {
+    const int64_t stride = dim == last ? inner : dim == last - 1 ? middle : dim == last - 2 ? outer : 0;
+    if (lz_dim(x, dim) > 1 && view->strides[dim] != stride) return false;
   }
   return view->offset == 0;
 }
@@ -91,8 +91,9 @@ static lz_value factors_of(lz_value x, lz_quantized_gemm *gemm) {
   const bool by_column = gemm->layout == LZ_CODES_BY_COLUMN;
   lz_value grouped = lz_reshape(x, by_column ? LZ_SHAPE(cols, groups, group) : LZ_SHAPE(groups, group, cols));
   const lz_strided view = lz_strided_trace(grouped);
-  const int64_t strides[] = {by_column ? groups : cols, by_column, !by_column};
-  if (lz_count(view.base) != count || !has_strides(grouped, &view, strides, 0)) return NULL;
+  if (lz_count(view.base) != count ||
+      !has_strides(grouped, &view, by_column ? groups : cols, by_column, !by_column))
+    return NULL;
   gemm->group = group;
   const origin o = origin_of(view.base);
   return o.rounding == LZ_F32 ? o.value : view.base;
@@ -123,9 +124,8 @@ static lz_value place_dequantized(const lz_node *node, lz_value x, lz_value b) {
   const origin product = origin_of(view.base);
   const int64_t depth = lz_dim(b, -2), cols = lz_dim(b, -1);
   if (product.value->node->prim != LZ_MUL || lz_dtype_of(product.value) != LZ_F32) return NULL;
-  const bool by_column = has_strides(b, &view, (int64_t[]){1, depth}, lz_rank(b) - 2);
-  if (lz_count(view.base) != depth * cols ||
-      !(by_column || has_strides(b, &view, (int64_t[]){cols, 1}, lz_rank(b) - 2))) {
+  const bool by_column = has_strides(b, &view, 0, 1, depth);
+  if (lz_count(view.base) != depth * cols || !(by_column || has_strides(b, &view, 0, cols, 1))) {
     return NULL;
   }
   const lz_value *factors = product.value->node->operands;
