@@ -116,7 +116,8 @@ def test_the_gradient_of_cross_entropy_takes_no_sum(shape, reduction):
 
 
 def sampled(x, grid):
-    return F.grid_sample(x, grid, "bicubic", "reflection", False) + F.grid_sample(x, grid, align_corners=True)
+    forms = ("bicubic", "reflection", False), ("bilinear", "zeros", True), ("nearest", "border", False)
+    return [F.grid_sample(x, grid, *form) for form in forms]
 
 
 def make_cases():

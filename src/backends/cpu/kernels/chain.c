@@ -69,6 +69,19 @@ static void run_loop(const plan *p, const lz_chain_stage *stage, const strip *s)
   }
 }
 
+// Memory would idle between the loops that read it and those that write it, so each fetches a share.
+static void fetch_next_strip(const lz_chain *chain, const lz_chain_stage *stage, const strip *s) {
+  if (s->first + 2 * s->rows > chain->rows) return;
+  for (int i = 0; i < chain->array_count; i++) {
+    const lz_chain_array *array = &chain->arrays[i];
+    if (array->role != LZ_ARRAY_OPERAND && array->role != LZ_ARRAY_RESULT) continue;
+    const int64_t bytes = s->rows * array->row_bytes;
+    for (int64_t at = (stage - chain->stages) * LZ_CACHE_LINE; at < bytes;
+         at += chain->stage_count * LZ_CACHE_LINE)
+      __builtin_prefetch(s->arrays[i] + bytes + at, 0, 2);
+  }
+}
+
 static void chain_task(void *context, int64_t task, float *scratch) {
   plan *p = context;
   const lz_chain *chain = p->chain;
@@ -91,6 +104,7 @@ static void chain_task(void *context, int64_t task, float *scratch) {
       if (stage->kind == LZ_STAGE_FUSION) {
         run_fusion(p, stage, &s);
       } else if (stage->kind == LZ_STAGE_LOOP) {
+        fetch_next_strip(chain, stage, &s);
         run_loop(p, stage, &s);
       } else if (!run_reduction(p, stage, &s)) {
         atomic_store(&p->has_failed, true);
@@ -105,22 +119,47 @@ static int64_t scratch_floats_of(const lz_chain *chain, const lz_chain_stage *st
   return stage->kind == LZ_STAGE_COLUMN_SUMS ? ((const lz_reduction *)params_of(chain, stage))->inner : 0;
 }
 
+// A temporary takes over the place of an equal one that no stage reads any more. Returns the floats in all.
+static int64_t lay_out_scratch(plan *p) {
+  const lz_chain *chain = p->chain;
+  int first_use[LZ_CHAIN_MAX_ARRAYS] = {0}, last_use[LZ_CHAIN_MAX_ARRAYS] = {0};
+  int64_t floats = 1;
+  for (int i = 0; i < chain->stage_count; i++) {
+    const lz_chain_stage *stage = &chain->stages[i];
+    floats = lz_max64(floats, scratch_floats_of(chain, stage));
+    for (int j = 0; j < stage->operand_count + stage->result_count; j++) {
+      last_use[stage->arrays[j]] = i;
+      if (j >= stage->operand_count) first_use[stage->arrays[j]] = i;
+    }
+  }
+  for (int i = 0; i < chain->array_count; i++) {
+    const lz_chain_array *array = &chain->arrays[i];
+    if (array->role != LZ_ARRAY_TEMPORARY && array->role != LZ_ARRAY_NUMBER) continue;
+    int dead = i - 1;
+    while (dead >= 0 && !(chain->arrays[dead].role == LZ_ARRAY_TEMPORARY &&
+                          chain->arrays[dead].row_bytes == array->row_bytes && last_use[dead] < first_use[i]))
+      dead--;
+    if (dead >= 0) {
+      p->scratch_at[i] = p->scratch_at[dead];
+      last_use[dead] = LZ_CHAIN_MAX_STAGES;
+      continue;
+    }
+    // The gap spreads them over the cache.
+    p->scratch_at[i] = lz_round_up(floats, LZ_MAX_LANES) + LZ_MAX_LANES;
+    floats = p->scratch_at[i] + lz_ceil_div(chain->strip_rows * array->row_bytes, sizeof(float));
+  }
+  return floats;
+}
+
 bool lz_chain_run(const lz_cpu *cpu, const lz_chain *chain, void *const *operands, void *const *results) {
   plan p = {{.simd = cpu->simd, .threads = 1}, chain};
-  int64_t floats = 0;
-  for (int i = 0; i < chain->stage_count; i++)
-    floats = lz_max64(floats, scratch_floats_of(chain, &chain->stages[i]));
   for (int i = 0; i < chain->array_count; i++) {
     const lz_chain_array *array = &chain->arrays[i];
     if (array->role != LZ_ARRAY_TEMPORARY)
       p.whole[i] = (array->role == LZ_ARRAY_RESULT ? results : operands)[array->number];
-    if (array->role != LZ_ARRAY_TEMPORARY && array->role != LZ_ARRAY_NUMBER) continue;
-    // The gap spreads them over the cache.
-    p.scratch_at[i] = lz_round_up(floats, LZ_MAX_LANES) + LZ_MAX_LANES;
-    floats = p.scratch_at[i] + lz_ceil_div(chain->strip_rows * array->row_bytes, sizeof(float));
   }
   const lz_tasks job = {lz_ceil_div(chain->rows, chain->task_rows),
-                        (double)chain->rows * (double)chain->cycles, floats + 1, chain_task, &p};
+                        (double)chain->rows * (double)chain->cycles, lay_out_scratch(&p), chain_task, &p};
   return lz_cpu_run(cpu, &job) && !atomic_load(&p.has_failed);
 }
 

@@ -157,7 +157,7 @@ bool lz_chain_add(lz_chain_builder *chain, const lz_node *node) {
 
 // A loop is a cheap call, so its strips stay in the first cache. A fusion has to be set up for each.
 static void cut_into_strips(lz_chain *c) {
-  enum { LOOP_STRIP = 256, STRIP_BYTES = 32768, TASKS = 32, MOST_STRIPS = 64 };
+  enum { LOOP_STRIP = 512, STRIP_BYTES = 32768, TASKS = 32, MOST_STRIPS = 64 };
   int64_t widest = 1;
   for (int i = 0; i < c->array_count; i++) {
     widest = lz_max64(widest, c->arrays[i].row_bytes);

@@ -56,6 +56,10 @@ bool lz_place_sampling(lz_rewriter *rewriter, const lz_node *node, const lz_valu
   }
   lz_value grad = image_operand(&s, operands[0]);
   out_results[0] = place_image(rewriter, LZ_CALL_SAMPLE_INPUT, &s, grad, grid, node->results);
+  if (s.taps == 1) {
+    out_results[1] = lz_zeros(rewriter->graph, lz_dtype_of(node->results + 1), lz_shape_of(grid));
+    return true;
+  }
   lz_value grid_grad = lz_place_call(LZ_CALL_SAMPLE_GRID, &s,
                                      &(lz_node_spec){LZ_OPERANDS(grad, x, grid), LZ_DECLARE(*grid->type)});
   out_results[1] = lz_convert(grid_grad, lz_dtype_of(node->results + 1));
