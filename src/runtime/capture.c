@@ -186,6 +186,17 @@ static lz_value bind(const source *from, const lz_type *type, const lz_tensor *i
                        lz_dtype_name(lz_dtype_of(value)), LZ_SHOW(lz_shape_of(value)));
 }
 
+// A model's run leaves none of its tensors' records in a cache, and fetching them one by one is slow.
+static void fetch_ahead(const lz_tensor *inputs, int count) {
+  for (int i = 0; i < count; i++) {
+    const lz_region *base = &inputs[i].storage->base;
+    if (base->kind != LZ_REGION_ARRAY) continue;
+    __builtin_prefetch(base->array);
+    __builtin_prefetch(&base->array->type.shape.dims[2]);
+    __builtin_prefetch(&base->array->input);
+  }
+}
+
 // All before any input is written.
 static void bind_parameters(const lz_captured_graph *captured, const lz_tensor *inputs,
                             const lz_generator *generator, lz_graph *graph) {
@@ -253,6 +264,7 @@ lz_status lz_captured_graph_record(const lz_captured_graph *captured, const lz_t
     return lz_status_create(LZ_INVALID_ARGUMENT, "this replay needs a generator and %d inputs, and has %d",
                             captured->input_count, count);
   }
+  fetch_ahead(inputs, count);
   bind_parameters(captured, inputs, generator, graph);
   copy_nodes(captured, inputs, recording);
   LZ_TRY(lz_graph_take_error(graph));

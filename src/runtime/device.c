@@ -178,7 +178,10 @@ static trial try_checks(lz_device *device) {
   lz_storage nothing = {.pending_index = -1, .recording = recording};
   if (!lz_step_plan(plan, recording, &nothing, device->numerics)) return kPassed;
   double work = 0;
-  for (int i = 0; i < plan->nodes.count; i++) work += lz_node_work(plan->nodes.items[i]);
+  for (int i = 0; i < plan->nodes.count; i++) {
+    if (plan->nodes.items[i]->prim == LZ_MATMUL) return kNotPassed;  // It would run a layer twice.
+    work += lz_node_work(plan->nodes.items[i]);
+  }
   if (work > kMostWorkInMarker) return kNotPassed;
   for (int i = 0; i < plan->parameters.count; i++) {
     const lz_node *node = plan->parameters.items[i];
