@@ -112,7 +112,7 @@ at::Tensor to_host(const at::Tensor &tensor) {
 // converted in pieces that are too small to wake them.
 at::Tensor staged(const at::Tensor &self, const at::Tensor &host) {
   constexpr int64_t kPiece = 16384, kMostInPieces = 4 << 20;
-  const at::Tensor staging = staging_tensor(self);
+  at::Tensor staging = staging_tensor(self);
   const int64_t count = host.numel();
   if (count <= kPiece || count > kMostInPieces || host.sizes() != staging.sizes() || !host.is_cpu() ||
       host.layout() != at::kStrided || !host.is_contiguous() || !staging.is_contiguous())

@@ -203,7 +203,7 @@ class ReplayedGraph:
     def _captured(
         self, arguments: Sequence[Any], tensors: list[Tensor], integers: tuple[int, ...]
     ) -> _CapturedGraph | None:
-        if not all(tensor.is_xla for tensor in tensors):
+        if not all(tensor.device.type == "xla" for tensor in tensors):
             return None
         key = (_native.call("signature", tensors), *integers)
         if key not in self._captures and len(self._captures) < _MOST_CAPTURES:

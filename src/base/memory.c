@@ -27,8 +27,8 @@ void *lz_alloc(size_t bytes) {
   const bool is_small = bytes <= kSmallBytes;
   void *memory = is_small ? malloc(bytes ? bytes : 1) : calloc(1, bytes);
   LZ_INVARIANT(memory != NULL);
-  __asm__("" : "+r"(memory));  // Or the compiler would make a calloc of it again.
-  return is_small ? memset(memory, 0, bytes) : memory;
+  if (is_small) explicit_bzero(memory, bytes);  // With memset, the compiler would make a calloc of it again.
+  return memory;
 }
 
 void *lz_grow(void *items, int *capacity, int needed, size_t item_bytes) {

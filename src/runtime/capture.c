@@ -165,9 +165,14 @@ void lz_captured_graph_set_apart(lz_captured_graph *captured) {
 
 // ---- Into a step ----
 
-// After much other work it is a part of something larger, such as an optimizer's update.
+// After other layers it is a part of something larger, such as the update that ends a step of training.
 bool lz_captured_graph_runs_apart(const lz_captured_graph *captured, const lz_recording *recording) {
-  return captured->may_run_apart && 2 * recording->graph.nodes.count <= captured->program->graph.nodes.count;
+  const lz_graph *pending = &recording->graph;
+  bool is_apart = captured->may_run_apart && 2 * pending->nodes.count <= captured->program->graph.nodes.count;
+  for (int i = 0; is_apart && i < pending->nodes.count; i++)
+    is_apart = pending->nodes.items[i]->prim != LZ_MATMUL &&
+               !lz_node_has(pending->nodes.items[i], LZ_PRIM_COMPOSITE);
+  return is_apart;
 }
 
 static lz_value bind(const source *from, const lz_type *type, const lz_tensor *inputs,

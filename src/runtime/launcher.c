@@ -6,9 +6,12 @@
 #include "base/sites.h"
 #include "base/trace.h"
 
-// One runs and one waits. More would only hold more inputs in memory. Early launches are parts of a step, and
-// hold little.
-enum { kMostUnfinished = 2, kMostUnfinishedEarly = 16 };
+// One runs and one waits. More would only hold more inputs in memory. Early launches are only parts of a
+// step.
+enum { kMostUnfinished = 2, kMostUnfinishedEarly = 4 };
+
+// Beyond this, one kernel may outlast all that the host has to do, and would be a core short throughout.
+static const double kMostWorkBesideHost = 1e10;
 
 struct lz_launcher {
   int device;
@@ -23,6 +26,10 @@ struct lz_launcher {
   _Atomic int64_t submitted, finished;
   LZ_LIST(lz_failure *) untold;  // Retained.
 };
+
+static bool leaves_a_core(const lz_job *job) {
+  return job && job->is_early && job->compiled->work <= kMostWorkBesideHost;
+}
 
 // These two are called under the monitor, and leave it while they work.
 static void launch_next(lz_launcher *launcher) {
@@ -51,7 +58,7 @@ static void finish_oldest(lz_launcher *launcher) {
     LZ_PUSH(launcher->untold, lz_failure_retain(job->failures.items[i]));
   launcher->oldest = job->next;
   // Before the next run starts, since whoever waits may now have to record.
-  if (launcher->waiting && job->next && job->next->is_early) lz_host_claim_core();
+  if (launcher->waiting && leaves_a_core(job->next)) lz_host_claim_core();
   lz_job_release(job);
   launcher->running--;
   launcher->finished++;
@@ -103,12 +110,10 @@ void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_her
   launcher->submitted++;
   if (runs_here) {
     lz_host_release_core();
-  } else if (job->is_early) {
-    lz_host_claim_core();
-  }
-  if (runs_here) {
     launch_next(launcher);
     finish_oldest(launcher);
+  } else if (leaves_a_core(job)) {
+    lz_host_claim_core();
   }
   // The launcher's own thread waits too, and is worth waking only if it has work.
   if (!runs_here || launcher->waiting) lz_monitor_notify(&launcher->monitor);

@@ -123,6 +123,8 @@ def test_a_large_compiled_graph_is_prepared_once_whatever_surrounds_it():
     with pytest.raises(IndexError, match="index_copy"):
         compiled(caches[1], torch.tensor([6]).to("xla"), moved[1]).cpu()
     torch.testing.assert_close(caches[1].cpu(), caches[0])
+    after_a_layer = moved[1] @ torch.eye(4).to("xla")
+    assert launches_of(compiled, caches[1], moved[0], after_a_layer)[0] == 0
 
 
 def test_a_compiled_graph_scatters_once_into_its_input():

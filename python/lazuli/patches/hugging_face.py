@@ -30,7 +30,7 @@ def _initialize_state(initialize: Callable[..., None], state: Any, *args: Any, *
         state.local_process_index = place.current().local_rank
 
 
-# ---- generate asks one token late whether to stop, as it does on CUDA, and so prepares the next meanwhile ----
+# ---- generate asks one token late whether to stop, as on CUDA, and prepares the next meanwhile ----
 
 
 class _Unread:
@@ -76,13 +76,13 @@ def _can_defer(
 def _initialize_check(
     initialize: Callable[..., None], check: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any
 ) -> None:
-    if not input_ids.is_xla:
+    if input_ids.device.type != "xla":
         initialize(check, input_ids, *args, **kwargs)
         return
     # It would make events of the device that it finds the tokens on.
     initialize(check, torch.empty(input_ids.shape, device="cpu"), *args, **kwargs)
-    for place, (should_stop, tokens, _) in enumerate(list(check.slots)):
-        check.slots[place] = _Unread(should_stop), _Unread(tokens), _StepEnd(input_ids.device)
+    for index, (should_stop, tokens, _) in enumerate(list(check.slots)):
+        check.slots[index] = _Unread(should_stop), _Unread(tokens), _StepEnd(input_ids.device)
 
 
 def _defer_stopping(module: Any) -> None:
