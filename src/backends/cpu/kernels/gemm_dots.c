@@ -60,6 +60,14 @@ static void store(const plan *p, int64_t batch, int64_t few, int64_t first, int6
   }
 }
 
+// They are as far away as the weights.
+static void fetch_channels(const lz_epilogue *epilogue, int64_t first, int64_t count) {
+  for (int64_t j = first; j < first + count; j += LZ_CACHE_LINE / (int64_t)sizeof(float)) {
+    if (epilogue->bias) __builtin_prefetch(epilogue->bias + j);
+    if (epilogue->scale) __builtin_prefetch(epilogue->scale + j);
+  }
+}
+
 static void dots_task(void *context, int64_t task, float *scratch) {
   (void)scratch;
   const plan *p = context;
@@ -67,6 +75,7 @@ static void dots_task(void *context, int64_t task, float *scratch) {
   const int64_t batch = task / p->pieces, first = task % p->pieces * p->task_lines;
   const int64_t count = lz_min64(p->task_lines, p->many.count - first), stride = p->many.lines->stride[2];
   const int64_t offset = lz_nest_offset(p->many.batch, batch) + first * stride;
+  if (p->has_few_rows) fetch_channels(&m->epilogue, batch * m->epilogue_batch_stride + first, count);
   float sums[MOST_FEW * MOST_TASK_LINES];
   p->simd->dots(&(lz_dots_args){.many = {(const char *)p->many.data + offset * lz_gemm_b_bytes(p->simd, m),
                                          m->b_element, count, m->a_layout.cols.size[2], stride},
