@@ -11,10 +11,17 @@ typedef struct {
   int64_t lines, task_lines, pieces, piece_length;
 } plan;
 
+// The strands do not overlap, which a compiler cannot know.
+#ifdef __clang__
+#define INDEPENDENT
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #define MOVE(strands) \
   if (s->unravels) { \
-    _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) for (int k = 0; k < (strands); k++) \
-        out[k * apart + i] = x[i * (strands) + k]; \
+    INDEPENDENT for (int64_t i = 0; i < count; i++) for (int k = 0; k < (strands); k++) out[k * apart + i] = \
+        x[i * (strands) + k]; \
   } else { \
     for (int64_t i = 0; i < count; i++) \
       for (int k = 0; k < (strands); k++) out[i * (strands) + k] = x[k * apart + i]; \
