@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "ops/call.h"
+#include "ops/quantized.h"
 
 #define LZ_FAMILY(family) extern const lz_op lz_##family##_ops[];
 #include "ops/families.h"
@@ -45,3 +46,7 @@ const char *lz_op_name(const lz_op *op) { return op->name; }
 const char *lz_op_overloads(const lz_op *op) { return op->overloads; }
 
 bool lz_op_has_foreach(const lz_op *op) { return op->flags & LZ_OP_FOREACH; }
+
+void lz_runtime_set_int4_layout(int block_cols, bool in_halves) {
+  lz_set_host_int4_layout(block_cols, in_halves);
+}

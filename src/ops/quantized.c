@@ -1,4 +1,6 @@
 // Products with weights of 8 or 4 bits, and packing those.
+#include "ops/quantized.h"
+
 #include <inttypes.h>
 #include <stdatomic.h>
 
@@ -8,7 +10,7 @@
 static _Atomic(int) host_block_cols = 32;
 static _Atomic(bool) host_packs_halves;
 
-void lz_runtime_set_int4_layout(int block_cols, bool in_halves) {
+void lz_set_host_int4_layout(int block_cols, bool in_halves) {
   if (block_cols != 16 && block_cols != 32 && block_cols != 64) return;
   host_block_cols = block_cols;
   host_packs_halves = in_halves && block_cols > 16;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/reference/half.h"
 #include "kernels_support.h"
 
 typedef struct {
@@ -208,7 +209,39 @@ static void test_narrow_filters(const lz_cpu *cpu) {
   check_conv_on(cpu, conv, NARROW_FILTERS);
 }
 
+static float rounded_if(bool rounds, float x) { return rounds ? lz_widen_BF16(lz_narrow_BF16(x)) : x; }
+
+// Against the same call with no epilogue, bit for bit.
+static void test_rounding(const lz_cpu *cpu) {
+  static const lz_conv_method methods[] = {LZ_CONV_DIRECT, LZ_CONV_WINOGRAD, LZ_CONV_DEPTHWISE};
+  lz_convolution conv = {{2, three_taps(1, 8), three_taps(1, 8)},
+                         random_int(1, 50),
+                         random_int(1, 70),
+                         1,
+                         methods[random_int(0, 2)]};
+  if (conv.method == LZ_CONV_DEPTHWISE) conv.groups = conv.in_channels = conv.out_channels;
+  const int64_t x_count = 2 * lz_sweep_in_pixels(&conv.sweep) * conv.in_channels,
+                count = 2 * lz_sweep_out_pixels(&conv.sweep) * conv.out_channels;
+  float *x = random_floats(x_count), *sums = stale_floats(count), *y = stale_floats(count);
+  const float *filters = random_floats(9 * conv.in_channels * conv.out_channels / conv.groups);
+  if (one_in(4)) spoil(x, x_count);
+  lz_epilogue e = random_epilogue(conv.out_channels, count);
+  e.rounds = (int)random_int(1, 15);
+  CHECK(lz_convolution_forward(cpu, &conv, x, filters, &(lz_epilogue){0}, sums));
+  CHECK(lz_convolution_forward(cpu, &conv, x, filters, &e, y));
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t c = i % conv.out_channels;
+    float v = rounded_if(e.rounds & LZ_ROUND_SUM, sums[i]);
+    v = rounded_if(e.rounds & LZ_ROUND_BIASED, v + (e.bias ? e.bias[c] : 0));
+    const volatile float scaled = e.scale ? v * e.scale[c] : v;  // Not fused with the sum.
+    v = rounded_if(e.rounds & LZ_ROUND_SHIFTED, scaled + (e.shift ? e.shift[c] : 0));
+    v = rounded_if(e.rounds & LZ_ROUND_WITH_RESIDUAL, v + (e.residual ? e.residual[i] : 0));
+    CHECK(isnan(v) ? isnan(y[i]) : y[i] == (e.relu && v < 0 ? 0 : v));
+  }
+}
+
 int main(void) {
+  for_each_cpu("rounding", 24, test_rounding);
   for_each_cpu("narrow filters", 10, test_narrow_filters);
   for_each_cpu("subnormals", 8, test_subnormals);
   for_each_cpu("any geometry", 120, test_any_geometry);

@@ -48,3 +48,41 @@ def test_a_cast_that_rounds_is_not_skipped(narrow):
     x, w = torch.randn(2, 96), 30 * torch.randn(80, 96).clamp(-4, 4)
     actual = F.linear(x.to("xla"), w.to("xla").to(narrow).float())
     torch.testing.assert_close(actual.cpu(), F.linear(x, w.to(narrow).float()), rtol=1e-5, atol=1e-3)
+
+
+AFTER_CONVOLUTIONS = {
+    "residual block": lambda conv, norm, x: (norm(conv(norm(conv(x)).relu_())) + x).relu(),
+    "two branches": lambda conv, norm, x: (norm(conv(x)) + conv(x)).relu(),
+    "read twice": lambda conv, norm, x: (y := conv(x)).relu() * 3 + norm(y),
+    "two shifts": lambda conv, norm, x: norm(conv(x)) + conv.bias[:, None, None],
+    "scaled, then shifted": lambda conv, norm, x: (
+        conv(x) * conv.bias[:, None, None] + conv.bias[:, None, None]
+    ),
+    "widened": lambda conv, norm, x: (conv(x).float() + x.float()).relu(),
+    "rectified first": lambda conv, norm, x: norm(conv(x).relu()),
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kernel_size": 1}, {"kernel_size": 3, "padding": 1}, {"kernel_size": 3, "padding": 1, "groups": 18}],
+)
+@pytest.mark.parametrize("block", AFTER_CONVOLUTIONS)
+@torch.no_grad()
+def test_a_convolution_of_bfloat16_rounds_as_separate_steps_do(block, options):
+    conv, norm = torch.nn.Conv2d(18, 18, **options), torch.nn.BatchNorm2d(18).eval()
+    for values in (norm.weight, norm.bias, norm.running_mean):
+        values.normal_()
+    conv, norm, x = (t.to("xla", torch.bfloat16) for t in (conv, norm, torch.randn(2, 18, 13, 12)))
+    together = AFTER_CONVOLUTIONS[block](conv, norm, x)
+    listing = runtime.stablehlo([together], tuned=True)
+    assert listing.count("lazuli_conv(") == (2 if block in ("residual block", "two branches") else 1)
+    if block == "residual block":
+        assert len(re.findall(r"lazuli_fusion.*\[2, ", listing)) <= 4
+
+    def apart(layer):
+        return lambda given: layer(given.cpu().to("xla")).cpu().to("xla")
+
+    by_itself = apart(conv)
+    by_itself.bias = conv.bias
+    assert torch.equal(together.cpu(), AFTER_CONVOLUTIONS[block](by_itself, apart(norm), x).cpu())

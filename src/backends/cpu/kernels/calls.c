@@ -6,7 +6,7 @@ const lz_kernel_call_info lz_kernel_calls[LZ_CALL_COUNT] = {LZ_KERNEL_CALLS(INFO
 
 // Every kernel that fuses has two operands of its own.
 static lz_epilogue epilogue_of(const lz_epilogue_parts *epilogue_parts, void *const *in) {
-  lz_epilogue epilogue = {.relu = epilogue_parts->relu != 0};
+  lz_epilogue epilogue = {.relu = epilogue_parts->relu != 0, .rounds = (int)epilogue_parts->rounds};
   in += 2;
   if (epilogue_parts->bias) epilogue.bias = *in++;
   if (epilogue_parts->scale) epilogue.scale = *in++;

@@ -24,7 +24,7 @@
 // Which parts of an `lz_epilogue` a call has. Their arrays follow its other operands, in this order.
 typedef struct {
   int64_t channels;  // The length of `bias`, `scale` and `shift`.
-  int64_t bias, scale, shift, residual, relu;
+  int64_t bias, scale, shift, residual, relu, rounds;
 } lz_epilogue_parts;
 
 typedef struct {

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "backends/cpu/kernels/gemm_methods.h"
+#include "backends/cpu/reference/half.h"
 
 enum { GATHER_ROWS = 32, GATHER_COLS = 128 };
 
@@ -24,13 +25,21 @@ static void gather_block(const gathering *g, const float *parts, int64_t rows, i
   }
 }
 
+static void round_if(bool rounds, int64_t count, float *sums) {
+  for (int64_t j = 0; rounds && j < count; j++) sums[j] = lz_widen_BF16(lz_narrow_BF16(sums[j]));
+}
+
 void lz_gemm_store_row(const lz_epilogue *epilogue, const int64_t *offsets, int64_t count,
                        float *restrict sums, float *to) {
+  round_if(epilogue->rounds & LZ_ROUND_SUM, count, sums);
   for (int64_t j = 0; epilogue->bias && j < count; j++) sums[j] += epilogue->bias[j];
+  round_if(epilogue->rounds & LZ_ROUND_BIASED, count, sums);
   for (int64_t j = 0; epilogue->scale && j < count; j++) sums[j] *= epilogue->scale[j];
   for (int64_t j = 0; epilogue->shift && j < count; j++) sums[j] += epilogue->shift[j];
+  round_if(epilogue->rounds & LZ_ROUND_SHIFTED, count, sums);
   for (int64_t j = 0; epilogue->residual && j < count; j++)
     sums[j] += epilogue->residual[offsets ? offsets[j] : j];
+  round_if(epilogue->rounds & LZ_ROUND_WITH_RESIDUAL, count, sums);
   for (int64_t j = 0; epilogue->relu && j < count; j++) sums[j] = sums[j] < 0 ? 0 : sums[j];
   if (!offsets) memcpy(to, sums, lz_float_bytes(count));
   for (int64_t j = 0; offsets && j < count; j++) to[offsets[j]] = sums[j];
@@ -41,7 +50,7 @@ static bool rows_are_transposes(const lz_gemm *m) {
   const lz_nest *cols = &m->c_layout.cols;
   const lz_epilogue *e = &m->epilogue;
   return cols->size[0] == 1 && cols->stride[1] == 1 && cols->stride[2] == cols->size[1] && !e->bias &&
-         !e->scale && !e->shift && !e->residual && !e->relu;
+         !e->scale && !e->shift && !e->residual && !e->relu && !e->rounds;
 }
 
 static void transpose_task(void *context, int64_t task, float *scratch) {

@@ -6,6 +6,7 @@
 
 // Two factors whose product is exact in float32 cannot both span more bits than this.
 enum { MOST_EXACT_BITS = 12 };
+enum { PARTS_AHEAD = 16 };
 
 static float value_at(const void *values, lz_element element, int64_t at) {
   if (element == LZ_ELEMENT_WORD) return ((const float *)values)[at];
@@ -32,6 +33,8 @@ static bool is_coarse(const void *values, lz_element element, int64_t first, int
 
 bool lz_has_coarse_weights(const void *values, lz_element element, int64_t parts, int64_t part_count) {
   for (int64_t i = 0; i < parts; i++) {
+    __builtin_prefetch((const char *)values +
+                       (i + PARTS_AHEAD) * part_count * lz_weight_bytes(element, false));
     if (is_coarse(values, element, i * part_count, part_count)) return true;
   }
   return false;

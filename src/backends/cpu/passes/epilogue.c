@@ -66,7 +66,8 @@ static bool absorb(fused_call *fused, lz_prim prim, lz_value other, bool accumul
     return fused->params.epilogue_parts.relu;
   }
   if (fused->residual || lz_rank(other) == 0) return false;
-  lz_value vector = channel_vector(other, fused->params.epilogue_parts.channels);
+  const bool takes_vectors = !(fused->params.epilogue_parts.rounds & LZ_ROUND_SHIFTED);
+  lz_value vector = takes_vectors ? channel_vector(other, fused->params.epilogue_parts.channels) : NULL;
   if (vector && prim == LZ_ADD && !fused->shift) {
     *(fused->bias || fused->scale ? &fused->shift : &fused->bias) = vector;
   } else if (vector && prim == LZ_MUL && !fused->scale && !fused->shift) {
@@ -86,13 +87,68 @@ static bool is_donated(const lz_rewriter *rewriter, lz_value x) {
   return x->node->prim == LZ_INPUT && ((const bool *)rewriter->context)[x->id];
 }
 
+// ---- A convolution of bfloat16 rounds in its epilogue, so that what follows can join that too ----
+
+// A reader that is farther away, as a backward pass is, gets the narrow copy, which takes half the memory.
+enum { MOST_VALUES_KEPT_WIDE = 256 };
+
+static int last_rounding(const fused_call *fused) {
+  if (fused->residual) return LZ_ROUND_WITH_RESIDUAL;
+  return fused->scale || fused->shift ? LZ_ROUND_SHIFTED : fused->bias ? LZ_ROUND_BIASED : LZ_ROUND_SUM;
+}
+
+// The call that `x` is a copy of in bfloat16, if that has rounded it already.
+static lz_value rounded_call(lz_value x, fused_call *out_call) {
+  if (x->node->prim != LZ_CONVERT || lz_dtype_of(x) != LZ_BF16) return NULL;
+  lz_value wide = x->node->operands[0];
+  return open_call(wide, out_call) && out_call->params.epilogue_parts.rounds & last_rounding(out_call) ? wide
+                                                                                                       : NULL;
+}
+
+// Whether nothing else reads it, or what it is a cast of.
+static bool is_private(const lz_rewriter *rewriter, lz_value source) {
+  for (; rewriter->uses[source->id] == 1; source = source->node->operands[0]) {
+    if (source->node->prim != LZ_CONVERT) return true;
+  }
+  return false;
+}
+
+lz_value lz_fuse_rounding(const lz_rewriter *rewriter, const lz_node *node, const lz_value *operands) {
+  if (node->prim != LZ_CONVERT && node->prim != LZ_MAX && node->prim != LZ_ADD) return NULL;
+  lz_value source = node->operands[0], x = operands[0];
+  const lz_dtype dtype = lz_dtype_of(node->results);
+  fused_call fused;
+  if (node->prim == LZ_CONVERT && dtype == LZ_F32)
+    return node->results->id - source->id <= MOST_VALUES_KEPT_WIDE ? rounded_call(x, &fused) : NULL;
+  if (dtype != LZ_BF16 || !is_private(rewriter, source)) return NULL;
+  lz_epilogue_parts *parts = &fused.params.epilogue_parts;
+  if (node->prim == LZ_MAX) {
+    if (!lz_is_constant(operands[1], 0) || lz_count(x) != lz_count(node->results) ||
+        !(x = rounded_call(x, &fused)))
+      return NULL;
+    parts->relu = true;
+  } else if (node->prim == LZ_ADD) {
+    if (!(x = rounded_call(x, &fused)) || parts->relu || last_rounding(&fused) != LZ_ROUND_SUM) return NULL;
+    lz_value bias = channel_vector(operands[1], parts->channels);
+    if (!bias || lz_count(x) != lz_count(node->results)) return NULL;
+    fused.bias = lz_convert(bias, LZ_F32);
+    parts->rounds |= LZ_ROUND_BIASED;
+  } else {
+    if (!open_call(x, &fused) || fused.call != LZ_CALL_CONV || parts->relu) return NULL;
+    parts->rounds |= last_rounding(&fused);
+  }
+  return lz_convert(close_call(&fused, x->type), LZ_BF16);
+}
+
+// ---- Any kernel ----
+
 bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                       lz_value *out_results) {
   const lz_prim prim = node->prim;
   if (prim != LZ_ADD && prim != LZ_MUL && prim != LZ_MAX && prim != LZ_RESHAPE) return false;
   for (int i = 0; i < node->operand_count; i++) {
     fused_call fused;
-    if (rewriter->uses[node->operands[i]->id] != 1 || !open_call(operands[i], &fused)) continue;
+    if (!is_private(rewriter, node->operands[i]) || !open_call(operands[i], &fused)) continue;
     if (lz_count(operands[i]) != lz_count(node->results)) continue;
     // A kernel does not look at its result's shape, so a reshape need not part it from its users.
     if (prim != LZ_RESHAPE &&

@@ -57,6 +57,7 @@ static bool choose_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_v
 
 static bool refine(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                    lz_value *out_results) {
+  if ((*out_results = lz_fuse_rounding(rewriter, node, operands))) return true;
   if (!kernels_take(node) || lz_dtype_of(node->results) != LZ_F32) return false;
   return lz_fuse_epilogue(rewriter, node, operands, out_results) ||
          lz_place_memory_kernel(rewriter, node, operands, out_results);

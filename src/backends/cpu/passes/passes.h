@@ -88,6 +88,8 @@ bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *
 
 // ---- Refining them, given the layouts and the uses. The context says which parameters are donated. ----
 
+// NULL if the node is no cast, bias or ReLU of a convolution in bfloat16.
+lz_value lz_fuse_rounding(const lz_rewriter *rewriter, const lz_node *node, const lz_value *operands);
 bool lz_fuse_epilogue(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,
                       lz_value *out_results);
 bool lz_place_memory_kernel(lz_rewriter *rewriter, const lz_node *node, const lz_value *operands,

@@ -2,6 +2,7 @@
 //
 // A tile of 6 rows by one panel stays in registers: 12 accumulators of 16 registers, or 24 of 32. The tile's
 // rows of `a` stay in the first cache while the panels of `b` stream past from the second.
+#include "backends/cpu/simd/epilogue.h"
 #include "backends/cpu/simd/weights.h"
 
 typedef lz_vec tile[LZ_TILE_ROWS][LZ_PANEL_VECTORS];
@@ -104,7 +105,27 @@ FOR_SIZES(DEFINE_TILE)
 #define NAME_TILE(rows, vectors) [(rows)-1][(vectors)-1] = tile_##rows##x##vectors,
 static tile_routine *const tile_routines[LZ_TILE_ROWS][LZ_PANEL_VECTORS] = {FOR_SIZES(NAME_TILE)};
 
-void LZ_SIMD(multiply)(const lz_multiply_args *args) {
+// Rounding would double the code of every tile, so it follows while the rows are in the first cache.
+static void finish_rows(const lz_multiply_args *given, int64_t first, int64_t end) {
+  const lz_multiply_args args = *given;  // A copy cannot alias the stores.
+  for (int64_t row = first; row < end; row++) {
+    for (int64_t col = 0, at = args.c_rows[row]; col < args.cols; col += LZ_LANES, at += LZ_LANES) {
+      const int64_t count = args.cols - col;
+      lz_vec_store_first(args.c + at,
+                         lz_vec_finish(lz_vec_load_first(args.c + at, count), &args.epilogue, col, at, count),
+                         count);
+    }
+  }
+}
+
+void LZ_SIMD(multiply)(const lz_multiply_args *given) {
+  const lz_multiply_args *args = given;
+  lz_multiply_args bare;
+  if (given->epilogue.rounds) {
+    bare = *given;
+    bare.epilogue = (lz_epilogue){0};
+    args = &bare;
+  }
   for (int64_t row = 0, rows; row < args->rows; row += rows) {
     // A tile of under 4 rows waits on the latency of its own sums, so the last two tiles share what is left.
     const int64_t left = args->rows - row;
@@ -114,5 +135,6 @@ void LZ_SIMD(multiply)(const lz_multiply_args *args) {
       const int64_t cols = args->cols - col < LZ_PANEL ? args->cols - col : LZ_PANEL;
       tile_routines[rows - 1][(cols - 1) / LZ_LANES](args, b, row, col);
     }
+    if (args != given) finish_rows(given, row, row + rows);
   }
 }

@@ -25,12 +25,16 @@ enum {
   LZ_WINOGRAD_PLANES = LZ_WINOGRAD_IN * LZ_WINOGRAD_IN,
 };
 
+// The places in an epilogue where a result may be rounded to bfloat16, though it is stored as float32.
+enum { LZ_ROUND_SUM = 1, LZ_ROUND_BIASED = 2, LZ_ROUND_SHIFTED = 4, LZ_ROUND_WITH_RESIDUAL = 8 };
+
 // What happens to a result before it is stored: relu((result + bias) * scale + shift + residual). Each part
 // is optional, and rounds as an operator of its own would.
 typedef struct {
   const float *bias, *scale, *shift;  // One entry for each channel, or column.
   const float *residual;              // Laid out as the output, which it must not overlap.
   bool relu;                          // Keeps NaN.
+  int rounds;                         // Only in a convolution or a GEMM.
 } lz_epilogue;
 
 // The epilogue of the part of an output that starts at `channel`, `offset` floats in.

@@ -119,14 +119,4 @@ LZ_INLINE float lz_vec_sum(lz_vec v) {
   return v[0];
 }
 
-// Applies an epilogue to `count` lanes that start at `channel` and will be stored at `offset`.
-LZ_INLINE lz_vec lz_vec_finish(lz_vec v, const lz_epilogue *epilogue, int64_t channel, int64_t offset,
-                               int64_t count) {
-  if (epilogue->bias) v += lz_vec_load_first(epilogue->bias + channel, count);
-  if (epilogue->scale) v = lz_vec_rounded(v * lz_vec_load_first(epilogue->scale + channel, count));
-  if (epilogue->shift) v += lz_vec_load_first(epilogue->shift + channel, count);
-  if (epilogue->residual) v += lz_vec_load_first(epilogue->residual + offset, count);
-  return epilogue->relu ? lz_vec_relu(v) : v;
-}
-
 #endif  // LZ_BACKENDS_CPU_SIMD_VEC_H_

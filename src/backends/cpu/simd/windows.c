@@ -2,7 +2,7 @@
 // convolution, and the sum of overlapping windows.
 #include <math.h>
 
-#include "backends/cpu/simd/vec.h"
+#include "backends/cpu/simd/epilogue.h"
 
 // Several sums are in flight, to hide the latency of each: GROUP vectors of a pixel, or a PAIR each of a RUN.
 enum { GROUP = 4, PAIR = 2, RUN = 4 };

@@ -3,7 +3,7 @@
 // In one dimension, y = Aᵀ[(G w) ⊙ (Bᵀ x)] and dw = Gᵀ[(A dy) ⊙ (Bᵀ x)]; in two, each transform runs down and
 // then across. The matrices come from interpolating at 0, ±P, ±Q and infinity. Points on either side of 1
 // keep their entries close in size, which rounds better than the usual ±1 and ±2.
-#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/epilogue.h"
 
 #define P 0.625F
 #define Q 1.5F
