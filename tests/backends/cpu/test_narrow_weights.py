@@ -78,7 +78,7 @@ def test_a_convolution_of_bfloat16_rounds_as_separate_steps_do(block, options):
     listing = runtime.stablehlo([together], tuned=True)
     assert listing.count("lazuli_conv(") == (2 if block in ("residual block", "two branches") else 1)
     if block == "residual block":
-        assert len(re.findall(r"lazuli_fusion.*\[2, ", listing)) <= 4
+        assert not re.search(r"lazuli_fusion\(%\d+, .*\[2, ", listing), "images are only copied and cast"
 
     def apart(layer):
         return lambda given: layer(given.cpu().to("xla")).cpu().to("xla")
