@@ -35,7 +35,9 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|A
   target_compile_options(lazuli_settings INTERFACE -mstringop-strategy=libcall)
 endif()
 if(LAZULI_SANITIZE)
-  target_compile_options(lazuli_settings INTERFACE -fsanitize=${LAZULI_SANITIZE} -fno-sanitize-recover=all -g)
+  # Reports need only line numbers, and the rest is slow to make.
+
+  target_compile_options(lazuli_settings INTERFACE -fsanitize=${LAZULI_SANITIZE} -fno-sanitize-recover=all -g1)
   target_link_options(lazuli_settings INTERFACE -fsanitize=${LAZULI_SANITIZE})
 endif()
 

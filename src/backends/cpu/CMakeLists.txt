@@ -43,4 +43,6 @@ if(LAZULI_TESTS)
   else()
     lazuli_add_simd(like_other 8 2 -O0)
   endif()
+  # They have no line of their own, so clang-tidy need not read each file twice more.
+  set_target_properties(lazuli_simd_like_avx512 lazuli_simd_like_other PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()

@@ -85,6 +85,7 @@ static bool keeps_rows(const lz_storage_order *stored, int first_dim) {
 lz_value lz_place_rms_norm(lz_rewriter *rewriter, const lz_node *node) {
   pattern p = {0};
   if (!match(node->prim == LZ_CONVERT ? node->operands[0] : node->results, &p)) return NULL;
+  LZ_INVARIANT(p.first_dim >= 0);
   lz_value *mapped = rewriter->mapped;
   const lz_storage_order stored = lz_storage_order_of(rewriter, mapped[p.x->id]);
   if (!keeps_rows(&stored, p.first_dim)) return NULL;
