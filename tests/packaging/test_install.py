@@ -65,9 +65,9 @@ def make_environment_with_torch(folder):
     return folder / "bin" / "python"
 
 
-def assert_installs_and_trains(requirement, folder):
+def assert_installs_and_trains(requirement, folder, **build_environment):
     python = make_environment_with_torch(folder / "environment")
-    run(python, "-m", "pip", "install", "--quiet", requirement, cwd=folder)
+    run(python, "-m", "pip", "install", "--quiet", requirement, cwd=folder, **build_environment)
     # With an empty cache, the adapter is built from the sources that were installed.
     run(python, "-c", TRAIN_A_STEP, cwd=folder, LAZULI_CACHE_DIR=str(folder / "cache"))
 
@@ -108,5 +108,5 @@ def test_wheel_trains(dist, tmp_path):
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
 def test_git_url_trains(tmp_path):
-    """Installs the last commit, without any change since."""
-    assert_installs_and_trains(f"git+{CHECKOUT.as_uri()}", tmp_path)
+    """Installs the last commit, without any change since. The wheel's test covers the optimized build."""
+    assert_installs_and_trains(f"git+{CHECKOUT.as_uri()}", tmp_path, SKBUILD_CMAKE_BUILD_TYPE="None")

@@ -27,12 +27,18 @@ LZ_SIMD_ROUTINES(LZ_SIMD_DECLARE)
 #undef LZ_SIMD_DECLARE
 
 // Arrays of vectors live in registers only if their loops unroll and their sizes are constants at the call.
-#ifdef __OPTIMIZE__
+// With a sanitizer's checks in them, they would take minutes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define LZ_SANITIZED 1
+#endif
+#if defined(__OPTIMIZE__) && !defined(LZ_SANITIZED)
 #define LZ_INLINE static inline __attribute__((always_inline))
 #else
 #define LZ_INLINE static inline
 #endif
-#ifdef __clang__
+#if defined(LZ_SANITIZED)
+#define LZ_UNROLL
+#elif defined(__clang__)
 #define LZ_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define LZ_UNROLL _Pragma("GCC unroll 16")
