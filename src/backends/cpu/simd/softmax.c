@@ -1,19 +1,10 @@
 // Softmax, its logarithm and their gradients, along rows or down columns.
 #include "backends/cpu/simd/row_sums.h"
 
+// A row's maximum may pass over a NaN, which spoils the sum anyway.
+
 #define LOAD(array) lz_vec_load_first((array) + at, count)
 #define STORE(array, v) lz_vec_store_first((array) + at, v, count)
-
-// It may pass over a NaN, which spoils the sum anyway.
-LZ_INLINE lz_vec larger(lz_vec a, lz_vec b) {
-#if defined(LZ_VEC_AVX512)
-  return (lz_vec)_mm512_max_ps((__m512)a, (__m512)b);
-#elif defined(LZ_VEC_AVX2)
-  return (lz_vec)_mm256_max_ps((__m256)a, (__m256)b);
-#else
-  return lz_vec_select(a > b, a, b);
-#endif
-}
 
 // For x <= 0, or NaN.
 LZ_INLINE lz_vec exp_of_negative(lz_vec x) {
@@ -38,14 +29,14 @@ enum { MOST_ROWS = 16 };
 LZ_INLINE float row_peak(const float *x, int64_t length) {
   lz_vec peak = lz_vec_splat(-INFINITY), other = peak;
   for (; length >= 2 * LZ_LANES; x += 2 * LZ_LANES, length -= 2 * LZ_LANES) {
-    peak = larger(lz_vec_load(x), peak);
-    other = larger(lz_vec_load(x + LZ_LANES), other);
+    peak = lz_vec_larger(lz_vec_load(x), peak);
+    other = lz_vec_larger(lz_vec_load(x + LZ_LANES), other);
   }
-  LZ_FOR_EACH_VECTOR(length, peak = larger(lz_vec_or_else(LOAD(x), count, -INFINITY), peak));
-  peak = larger(other, peak);
+  LZ_FOR_EACH_VECTOR(length, peak = lz_vec_larger(lz_vec_or_else(LOAD(x), count, -INFINITY), peak));
+  peak = lz_vec_larger(other, peak);
   LZ_UNROLL for (int half = LZ_LANES / 2; half > 0; half /= 2) {
     LZ_UNROLL for (int i = 0; i < LZ_LANES; i++) other[i] = peak[i ^ half];
-    peak = larger(other, peak);
+    peak = lz_vec_larger(other, peak);
   }
   return peak[0];
 }
@@ -140,7 +131,7 @@ static void softmax_columns(const lz_softmax_args *args, int64_t first, int64_t 
     peaks[v] = lz_vec_splat(-INFINITY);
     totals[v] = parts[v] = (lz_vec){0};
   }
-  FOR_EACH_IN(0, s.dy ? 0 : s.length, peaks[v] = larger(LOAD(s.x), peaks[v]))
+  FOR_EACH_IN(0, s.dy ? 0 : s.length, peaks[v] = lz_vec_larger(LOAD(s.x), peaks[v]))
   for (int v = 0; s.is_safe && v < vectors; v++)
     peaks[v] = lz_vec_select(peaks[v] == -INFINITY, (lz_vec){0}, peaks[v]);
   for (int64_t start = 0; start < s.length; start += BLOCK_ROWS) {
