@@ -33,10 +33,8 @@ typedef struct {
 } plan;
 
 static double pack_cycles_per_float(const lz_matrix_layout *b) {
-  return lz_nest_run(&b->cols) >= 8        ? 0.25
-         : lz_nest_is_contiguous(&b->rows) ? 0.25
-         : lz_nest_run(&b->rows) >= 4      ? 0.5
-                                           : 1.3;
+  if (lz_nest_run(&b->cols) >= 8 || lz_nest_is_contiguous(&b->rows)) return 0.25;
+  return lz_nest_run(&b->rows) >= 4 ? 0.5 : 1.3;
 }
 
 static double multiply_cycles(const lz_simd *simd, int64_t rows, int64_t cols, int64_t depth) {
@@ -55,7 +53,7 @@ static bool needs_packed_a(const lz_matrix_layout *a) {
 // A few rows of `a` do not pay for packing a `b` whose rows are whole vectors and spread over the cache.
 static bool needs_packed_b(const lz_simd *simd, int64_t rows, const lz_matrix_layout *b) {
   return rows > FEW_ROWS || !lz_nest_is_contiguous(&b->cols) || b->cols.size[2] % simd->lanes ||
-         b->rows.size[2] != lz_nest_size(&b->rows) || (rows > LZ_TILE_ROWS && b->rows.stride[2] % 1024 == 0);
+         !lz_nest_is_even(&b->rows) || (rows > LZ_TILE_ROWS && b->rows.stride[2] % 1024 == 0);
 }
 
 static double gemm_cycles(const lz_simd *simd, const lz_matrix_layout *a, const lz_matrix_layout *b,

@@ -39,7 +39,7 @@ static void small_task(void *context, int64_t task, float *scratch) {
   lz_nest_offsets(&a->cols, 0, depth, a_cols);
   lz_nest_offsets(&c->rows, 0, rows, c_rows);
   const bool packs = m->b_element != LZ_ELEMENT_WORD || !lz_nest_is_contiguous(&b->cols) ||
-                     (cols & (p->simd->lanes - 1)) || b->rows.size[2] != depth;
+                     (cols & (p->simd->lanes - 1)) || !lz_nest_is_even(&b->rows);
   if (packs) {
     lz_nest_offsets(&b->rows, 0, depth, b_rows);
     lz_nest_offsets(&b->cols, 0, cols, b_cols);

@@ -1,4 +1,5 @@
 // Places GEMMs, so that they read transposed, sliced and narrow weights where they lie.
+#include "backends/cpu/passes/fusion_ops.h"
 #include "backends/cpu/passes/passes.h"
 #include "backends/cpu/passes/strided.h"
 
@@ -50,15 +51,6 @@ static lz_strided trace_weights(lz_value x) {
   return lz_strided_trace_past_cast(x);
 }
 
-lz_element lz_weight_element(lz_value weights) {
-  switch (lz_dtype_of(weights)) {
-    case LZ_BF16: return LZ_ELEMENT_BF16;
-    case LZ_F16: return LZ_ELEMENT_F16;
-    case LZ_I8: return LZ_ELEMENT_I8;
-    default: return LZ_ELEMENT_WORD;
-  }
-}
-
 static bool take_pairs(lz_value a, lz_value b, lz_strided *a_view, lz_strided *b_view) {
   const int rank = lz_rank(a);
   lz_strided a_pairs = *a_view, b_pairs = *b_view;
@@ -93,7 +85,7 @@ static lz_value call_gemm(lz_value a, lz_value b, int64_t part_depth) {
                            .c = row_major_layout(shape),
                            .takes_pairs = takes_pairs,
                            .part_depth = part_depth,
-                           .b_element = lz_weight_element(b_view.base)};
+                           .b_element = lz_element_of(lz_dtype_of(b_view.base))};
   if (takes_pairs) {
     params.a.cols.size[LZ_NEST_RANK - 1] = params.b.rows.size[LZ_NEST_RANK - 1] = lz_dim(a, -1) / 2;
     if (params.b_element == LZ_ELEMENT_BF16) params.b_element = LZ_ELEMENT_WORD;

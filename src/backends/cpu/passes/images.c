@@ -1,5 +1,6 @@
 // Places the kernels that work on channels-last images: convolution, pooling, resampling and batch
 // normalization.
+#include "backends/cpu/passes/fusion_ops.h"
 #include "backends/cpu/passes/passes.h"
 
 // One placement: a node of the source, and its operands in the new graph.
@@ -77,7 +78,7 @@ static bool place_conv(const site *s, lz_value x, lz_value filters, lz_value y) 
   int64_t distances[2];
   params.takes_pairs = take_pairs(s, &params, distances);
   const bool keeps_filters = s->node->prim == LZ_CONV && lz_dim(filters, 1) > 1 && !params.takes_pairs;
-  if (keeps_filters) params.filter_element = lz_weight_element(filters);
+  if (keeps_filters) params.filter_element = lz_element_of(lz_dtype_of(filters));
   for (int i = 0; i < (keeps_filters ? 1 : 2); i++)
     inputs[i] = params.takes_pairs ? lz_place_pairs(inputs[i], distances[i]) : lz_convert(inputs[i], LZ_F32);
   const lz_node_spec spec = {LZ_OPERANDS(inputs[0], inputs[1]),

@@ -1,13 +1,9 @@
 // Places the kernels whose speed is that of memory: reductions, running totals and transposes.
-#include "backends/cpu/passes/passes.h"
+#include "backends/cpu/passes/layers.h"
 #include "backends/cpu/passes/strided.h"
 
 enum { SMALL_ARRAY = 4096 };           // Elements below which a fusion reads across a transpose as fast.
 enum { LARGE_CAST_BYTES = 32 << 20 };  // From which a reduction is better off converting as it goes.
-
-static int64_t count_of_dims(lz_value x, int first, int end) {
-  return lz_shape_count(lz_shape_pick(lz_shape_of(x), lz_axes_range(first, end)));
-}
 
 // One call for each run of adjacent dimensions, from the innermost.
 static lz_value reduce_runs(lz_value x, lz_axes axes, bool is_max) {
@@ -15,8 +11,8 @@ static lz_value reduce_runs(lz_value x, lz_axes axes, bool is_max) {
     if (!lz_axes_has(axes, end - 1) || lz_dim(x, end - 1) == 1) continue;
     int first = end - 1;
     while (first > 0 && (lz_axes_has(axes, first - 1) || lz_dim(x, first - 1) == 1)) first--;
-    const lz_reduction params = {count_of_dims(x, 0, first), count_of_dims(x, first, end),
-                                 count_of_dims(x, end, lz_rank(x)), is_max};
+    const lz_reduction params = {lz_count_of_dims(x, 0, first), lz_count_of_dims(x, first, end),
+                                 lz_count_of_dims(x, end, lz_rank(x)), is_max};
     const lz_shape shape = lz_shape_collapse(lz_shape_of(x), lz_axes_range(first, end));
     x = lz_place_call(LZ_CALL_REDUCE, &params, &(lz_node_spec){LZ_OPERANDS(x), LZ_RESULTS(LZ_FLOATS(shape))});
   }
@@ -53,8 +49,8 @@ static lz_value place_scan(const lz_node *node, lz_value x) {
     along = dim;
   }
   if (along < 0 || (attrs->combiner != LZ_ADD && attrs->combiner != LZ_MUL)) return NULL;
-  const lz_running params = {count_of_dims(x, 0, along), lz_dim(x, along),
-                             count_of_dims(x, along + 1, lz_rank(x)), attrs->combiner == LZ_MUL};
+  const lz_running params = {lz_count_of_dims(x, 0, along), lz_dim(x, along),
+                             lz_count_of_dims(x, along + 1, lz_rank(x)), attrs->combiner == LZ_MUL};
   return lz_place_call(LZ_CALL_SCAN, &params, &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*x->type)});
 }
 
@@ -108,8 +104,8 @@ static lz_value place_transpose(const lz_node *node, lz_value x) {
   for (int dim = first; dim < rank; dim++) {
     if (node->attrs[dim] != first + (split - first + dim - first) % (rank - first)) return NULL;
   }
-  const lz_matrices shape = {count_of_dims(x, 0, first), count_of_dims(x, first, split),
-                             count_of_dims(x, split, rank)};
+  const lz_matrices shape = {lz_count_of_dims(x, 0, first), lz_count_of_dims(x, first, split),
+                             lz_count_of_dims(x, split, rank)};
   if (shape.rows == 1 || shape.cols == 1 || shape.rows * shape.cols < 256) return NULL;
   return lz_place_call(LZ_CALL_TRANSPOSE, &shape,
                        &(lz_node_spec){LZ_OPERANDS(x), LZ_DECLARE(*node->results->type)});

@@ -44,9 +44,6 @@ static inline bool lz_reduces_a_cast(const lz_node *node, const int *uses) {
 // bfloat16 as pairs (compute/pairs.h) of the elements that lie `distance` apart.
 lz_value lz_place_pairs(lz_value x, int64_t distance);
 
-// How a GEMM reads them in place.
-lz_element lz_weight_element(lz_value weights);
-
 // One for each of LZ_MAX_SPATIAL dimensions.
 void lz_conv_slides(const lz_conv_attrs *attrs, lz_value filters, lz_slide *out_slides);
 
