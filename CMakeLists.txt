@@ -46,7 +46,7 @@ add_library(lazuli_core STATIC)
 target_link_libraries(lazuli_core PUBLIC lazuli_settings)
 # Each operation rounds, as on x86-64, also where every processor can fuse two.
 target_compile_options(lazuli_core PRIVATE -ffp-contract=off)
-foreach(layer base ir tensor runtime diagnostics backends/xla ops export api)
+foreach(layer base ir tensor padding runtime diagnostics backends/xla ops export api)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${layer}/*.c)
   target_sources(lazuli_core PRIVATE ${sources})
 endforeach()

@@ -144,7 +144,8 @@ LZ_API LZ_MUST_USE lz_status lz_runtime_find_plugin(const char **out_path);
 // Keeps later compiles in a folder, which processes may share, and looks there before compiling. The programs
 // used longest ago make room. NULL, the default, turns this off.
 LZ_API void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool is_read_only);
-// Drops the programs in memory, and what was learned of which slices move. The disk cache is left alone.
+// Drops the programs in memory, and what was learned of which slices and sizes change. The disk cache is left
+// alone.
 LZ_API void lz_runtime_forget_programs(void);
 LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
@@ -163,6 +164,16 @@ typedef enum lz_cpu_backend {
 
 // Ends the steps of all devices, and has later ones run on that backend. SPMD and accelerators keep to XLA.
 LZ_API LZ_MUST_USE lz_status lz_runtime_set_cpu_backend(lz_cpu_backend backend);
+
+typedef enum lz_padding_policy {
+  LZ_PADDING_CHANGING,  // On XLA, a size that is seen to change is padded and becomes an input. The default.
+  LZ_PADDING_NEVER,     // The default if LAZULI_PADDING is 0.
+  LZ_PADDING_ALWAYS,    // Every size from 2 up, on any backend: for testing that no padding reaches a result.
+} lz_padding_policy;
+
+// For the steps that end from now on.
+LZ_API LZ_MUST_USE lz_status lz_runtime_set_padding(lz_padding_policy policy);
+
 // Waits for the steps of all devices, and returns the first error that nobody has been told of. Of pending
 // work it runs only the checks, such as that of an index. Does not start the runtime.
 LZ_API LZ_MUST_USE lz_status lz_runtime_finish(void);

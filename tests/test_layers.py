@@ -8,7 +8,7 @@ from support import CHECKOUT
 pytestmark = pytest.mark.backends("executor")
 
 # From the top.
-LAYERS = "api export ops backends/cpu backends/xla diagnostics runtime tensor ir base".split()  # noqa: SIM905
+LAYERS = "api export ops backends/cpu backends/xla diagnostics runtime padding tensor ir base".split()  # noqa: SIM905
 
 COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.S)
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<](.*?)[">]', re.M)

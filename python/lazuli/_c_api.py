@@ -89,6 +89,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_runtime_platform": (ctypes.POINTER(_TEXT),),
     "lz_runtime_backend": (ctypes.POINTER(_TEXT),),
     "lz_runtime_set_cpu_backend": (ctypes.c_int,),
+    "lz_runtime_set_padding": (ctypes.c_int,),
     "lz_offline_write_programs": (_TEXT,),
     "lz_offline_write_gpu_programs": (_TEXT, ctypes.c_int),
     "lz_runtime_join": (_INTS, ctypes.c_int),

@@ -8,6 +8,7 @@ import torch
 
 from lazuli import _native
 
+_PADDING_POLICIES = ("changing", "never", "always")  # lz_padding_policy
 _CPU_BACKENDS = ("executor", "reference", "xla")  # lz_cpu_backend
 
 
@@ -46,6 +47,16 @@ def set_cpu_backend(name: str) -> None:
     for index in range(device_count()):
         end_step(index=index)
     _native.core().lz_runtime_set_cpu_backend(_CPU_BACKENDS.index(name))
+
+
+def set_padding(policy: str) -> None:
+    """Chooses which sizes of later steps are padded: "changing", "never" or "always".
+
+    "always" is for testing. It pads every size from 2 up, on any backend.
+    """
+    if policy not in _PADDING_POLICIES:
+        raise ValueError(f"padding can be {', '.join(_PADDING_POLICIES)}, but not {policy!r}")
+    _native.core().lz_runtime_set_padding(_PADDING_POLICIES.index(policy))
 
 
 def device_count() -> int:

@@ -19,10 +19,11 @@ lz_status lz_tensor_lend(const lz_tensor *tensor, const void **out_address, lz_s
   lz_status status = lz_stage_and_cut(device, tensor, &staged);
   if (!status) status = lz_device_wait(device->recording.device);
   if (!status) status = lz_array_tell(staged->base.array);
-  if (!status) {
-    const lz_array *array = staged->base.array;
-    status = array->backend->buffers->address(array->backend, array->shards[0], out_address);
-  }
+  lz_array *array = NULL;
+  if (!status)
+    status = lz_array_repad(staged->base.array, device->recording.device, NULL, /*keeps_copy=*/true, &array);
+  if (!status) status = array->backend->buffers->address(array->backend, array->shards[0], out_address);
+  lz_array_release(array);
   if (status) lz_storage_release(staged);
   *out_owner = status ? NULL : staged;
   return status;
@@ -81,8 +82,8 @@ static const char *find_on_host(const lz_region *region, const lz_tensor *tensor
   }
   const lz_array *array = region->array;
   const int64_t skipped = span.start - region->span.start;
-  if (array->type.dtype != tensor->dtype || region->dtype != tensor->dtype ||
-      skipped % lz_dtype_bytes(tensor->dtype)) {
+  if (!lz_array_is_padded_so(array, NULL) || array->type.dtype != tensor->dtype ||
+      region->dtype != tensor->dtype || skipped % lz_dtype_bytes(tensor->dtype)) {
     return NULL;
   }
   const char *data = array->backend->buffers->host_data(array->backend, array->shards[0]);

@@ -114,9 +114,10 @@ static lz_status apply_backend(void) {
 }
 
 static lz_status start(void) {
-  bool has_executor = true, is_spmd = false, is_explained = false;
+  bool has_executor = true, pads = true, is_spmd = false, is_explained = false;
   LZ_TRY(lz_precision_read_environment());
   LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &has_executor));
+  LZ_TRY(lz_setting_flag("LAZULI_PADDING", true, &pads));
   LZ_TRY(lz_setting_flag("XLA_USE_SPMD", false, &is_spmd));
   LZ_TRY(lz_setting_flag("PT_XLA_DEBUG", false, &is_explained));  // Read again at each use.
   if (!has_executor) runtime.cpu_backend = LZ_CPU_XLA;
@@ -136,8 +137,10 @@ static lz_status start(void) {
   LZ_TRY(choose_backend(&backend));
   runtime.cache = lz_cache_create(&lz_explainer);
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
-  for (int i = 0; i < runtime.device_count; i++)
+  for (int i = 0; i < runtime.device_count; i++) {
     LZ_TRY(lz_device_init(&runtime.devices[i], i, backend, runtime.cache));
+    runtime.devices[i].padder.policy = pads ? LZ_PADDING_CHANGING : LZ_PADDING_NEVER;
+  }
   return apply_backend();
 }
 
@@ -188,6 +191,18 @@ lz_status lz_runtime_set_cpu_backend(lz_cpu_backend backend) {
   for (int i = 0; i < runtime.device_count; i++) LZ_TRY(lz_device_cut(&runtime.devices[i]));
   runtime.cpu_backend = backend;
   return change_backend();
+}
+
+lz_status lz_runtime_set_padding(lz_padding_policy policy) {
+  if ((unsigned)policy > LZ_PADDING_ALWAYS)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "there is no padding policy %d", policy);
+  LZ_TRY(ensure_started());
+  for (lz_device *device = runtime.devices; device < runtime.devices + runtime.device_count; device++) {
+    lz_device_lock(device);
+    device->padder.policy = policy;
+    lz_device_unlock(device);
+  }
+  return NULL;
 }
 
 lz_status lz_runtime_backend(const char **out_name) {
@@ -334,6 +349,7 @@ void lz_runtime_forget_programs(void) {
   for (lz_device *device = runtime.devices; device < runtime.devices + runtime.device_count; device++) {
     lz_device_lock(device);
     lz_motion_forget(&device->recording.motion);
+    lz_padder_forget(&device->padder);
     lz_device_unlock(device);
   }
   lz_cache_clear(runtime.cache);

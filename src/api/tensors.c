@@ -206,7 +206,8 @@ static lz_status check_tensors(const lz_device *device, const lz_request *reques
 }
 
 lz_status lz_run_if_eager(lz_device *device, lz_outputs *outputs) {
-  lz_status status = lz_thread_is_eager() && !device->recording.is_capture ? lz_device_cut(device) : NULL;
+  lz_status status =
+      lz_thread_is_eager() && !device->recording.is_capture ? lz_device_cut_eagerly(device) : NULL;
   if (!status) return NULL;
   while (outputs->count) lz_storage_release(outputs->items[--outputs->count].storage);
   if (lz_status_code(status) != LZ_UNIMPLEMENTED) return status;

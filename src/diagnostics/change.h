@@ -8,8 +8,13 @@
 #define LZ_CHANGES(X) \
   X(NEW, "new", false, "Nothing, unless it keeps happening: each kind of step compiles once.") \
   X(SHAPE, "shape", true, \
-    "Keep to a few shapes: pad to fixed or bucketed sizes and mask, pass drop_last=True, or preallocate " \
-    "what grows.") \
+    "Nothing if it stops at the third size, from which on sizes are inputs. Otherwise the step's operators " \
+    "change with its sizes, as in a Python loop over a dimension: use one operator for the whole " \
+    "dimension.") \
+  X(PADDING, "padding", false, "Nothing: this program serves every size that fits its padding.") \
+  X(OBSTACLE, "exact", true, \
+    "Give that operator a few fixed sizes, or make it a step of its own with torch_xla.sync() before and " \
+    "after, so that only a small program compiles again.") \
   X(LAYOUT, "layout", false, "Nothing if it happens once. Otherwise give the tensor one shape and layout.") \
   X(DTYPE, "dtype", false, "Convert the tensor to one dtype before it reaches the device.") \
   X(SLICE, "window", true, \
@@ -55,5 +60,9 @@ typedef struct lz_change {
 int64_t lz_outline_nearness(const lz_outline *now, const lz_outline *before);
 // The first change, which is usually the cause of the others. `before` may be NULL.
 lz_change lz_outline_compare(const lz_outline *now, const lz_outline *before);
+// Says how far a padded plan's program reaches.
+void lz_change_add_padding(lz_change *change, const lz_plan *padded);
+// Says which call kept the plan at its exact sizes.
+void lz_change_add_obstacle(lz_change *change, const lz_outline *outline, const lz_plan *exact);
 
 #endif  // LZ_DIAGNOSTICS_CHANGE_H_

@@ -48,13 +48,13 @@ static const lz_explanation *find_nearest(const lz_outline *outline) {
   return nearest;
 }
 
-static lz_explanation *explain(const lz_plan *plan, const lz_program *program, lz_history *history,
-                               bool compile_is_slow) {
+static lz_explanation *explain(const lz_plan *plan, lz_history *history, bool compile_is_slow) {
+  const lz_plan *exact = plan->exact ? plan->exact : plan;
   lz_explanation *self = lz_alloc(sizeof(lz_explanation));
   self->references = 1 + compile_is_slow;
   self->start_ns = lz_now_ns();
   self->last_run = run_count;
-  lz_outline_init(&self->outline, plan, program, history);
+  lz_outline_init(&self->outline, exact, history);
   self->call_count = self->outline.calls.count;
   self->family = lz_storm_family(&self->outline);
   history->false_alarms = history->new_call_count = 0;
@@ -65,6 +65,11 @@ static lz_explanation *explain(const lz_plan *plan, const lz_program *program, l
   const lz_explanation *nearest = find_nearest(&self->outline);
   self->nearest_number = nearest ? nearest->number : 0;
   self->change = lz_outline_compare(&self->outline, nearest ? &nearest->outline : NULL);
+  if (plan->pads_sizes) {
+    lz_change_add_padding(&self->change, plan);
+  } else if (exact->obstacle) {
+    lz_change_add_obstacle(&self->change, &self->outline, exact);
+  }
   LZ_PUSH(live, self);
   pthread_mutex_unlock(&mutex);
 
@@ -140,9 +145,9 @@ static void warn_of_storm(const char *line, const char *summary, const char *adv
 }
 
 static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut_line) {
-  static const char *const kCauses[] = {"a marker or an optimizer", "a read",
-                                        "a cap on its size",        "a collective",
-                                        "a marker or an optimizer", "an early launch"};
+  static const char *const kCauses[] = {
+      "a marker or an optimizer", "a read",          "a cap on its size", "a collective",
+      "a marker or an optimizer", "an early launch", "eager mode"};
   const lz_change_info *info = &lz_changes[self->change.kind];
   const char *line = *self->change.line ? self->change.line : cut_line;
   int64_t end_ns = self->end_ns ? self->end_ns : lz_now_ns();

@@ -19,9 +19,8 @@ static void add_call(lz_outline *outline, const char *op, const char *line, int 
   outline->op_counts[lz_name_hash(op) % LZ_OUTLINE_BINS]++;
 }
 
-void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_program *program,
-                     const lz_history *history) {
-  *outline = (lz_outline){program, lz_plan_skeleton_hash(plan)};
+void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_history *history) {
+  *outline = (lz_outline){lz_plan_to_program(plan), lz_plan_skeleton_hash(plan)};
   int node = 0;
   for (int i = 0; i < history->calls.count; i++) {
     const lz_recorded_call *call = &history->calls.items[i];
@@ -34,10 +33,13 @@ void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_program 
   }
   // An upload into a view makes nodes without a call.
   if (outline->calls.count == 0) add_call(outline, lz_name_intern("copy_"), NULL, 0);
-  outline->calls.items[outline->calls.count - 1].node_end = program->graph.nodes.count;
+  outline->calls.items[outline->calls.count - 1].node_end = plan->nodes.count;
 }
 
-void lz_outline_release(lz_outline *outline) { free(outline->calls.items); }
+void lz_outline_release(lz_outline *outline) {
+  lz_program_release(outline->program);
+  free(outline->calls.items);
+}
 
 int lz_outline_call_of(const lz_outline *outline, int node) {
   int call = 0;

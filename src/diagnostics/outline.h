@@ -15,15 +15,14 @@ typedef struct lz_outline_call {
 enum { LZ_OUTLINE_BINS = 1024 };
 
 typedef struct lz_outline {
-  const lz_program *program;  // Borrowed.
+  lz_program *program;  // At exact sizes.
   uint64_t skeleton_hash;
   LZ_LIST(lz_outline_call) calls;  // At least one. Calls whose results were not needed are left out.
   int op_counts[LZ_OUTLINE_BINS];  // By a hash of the name.
 } lz_outline;
 
-// `program` is the plan's, and the history is still that of its step.
-void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_program *program,
-                     const lz_history *history);
+// The history is still that of the plan's step.
+void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_history *history);
 void lz_outline_release(lz_outline *outline);
 
 // The index of the call that a node of the program belongs to; past the last node, the last.

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 
@@ -31,6 +32,22 @@ lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, 
   return NULL;
 }
 
+void lz_array_set_padding(lz_array *array, const lz_shape *shape, const lz_array_padding *padding) {
+  array->type = lz_type_make(array->type.dtype, *shape);
+  if (padding) array->padding = memcpy(lz_alloc(sizeof(*padding)), padding, sizeof(*padding));
+}
+
+static bool adds_nothing(const lz_array_padding *padding) {
+  return !padding || lz_shape_equal(&padding->sizes, &padding->capacities);
+}
+
+bool lz_array_is_padded_so(const lz_array *array, const lz_array_padding *padding) {
+  const lz_array_padding *own = array->padding;
+  if (adds_nothing(own) || adds_nothing(padding)) return adds_nothing(own) && adds_nothing(padding);
+  return lz_shape_equal(&own->shape, &padding->shape) && lz_shape_equal(&own->sizes, &padding->sizes) &&
+         lz_shape_equal(&own->capacities, &padding->capacities);
+}
+
 lz_array *lz_array_retain(lz_array *array) {
   atomic_fetch_add_explicit(&array->references, 1, memory_order_relaxed);
   return array;
@@ -43,6 +60,8 @@ void lz_array_release(lz_array *array) {
       array->backend->buffers->release(array->backend, array->shards[i]);
     if (array->give_back) array->give_back(array->lender);
     lz_failure_release(array->failure);
+    lz_array_release(array->repadded);
+    free(array->padding);
     free(array);
     array = copy;
   }
@@ -61,7 +80,9 @@ lz_status lz_array_for(lz_array *array, lz_backend *backend, int device, lz_arra
   lz_status status = NULL;
   if (!array->foreign_copy) {
     const void *data = array->backend->buffers->host_data(array->backend, array->shards[0]);
-    status = lz_array_upload(backend, device, &array->type, data, &array->foreign_copy);
+    const lz_type type = lz_array_buffer_type(array);
+    status = lz_array_upload(backend, device, &type, data, &array->foreign_copy);
+    if (!status) lz_array_set_padding(array->foreign_copy, &array->type.shape, array->padding);
   }
   *out_array = array->foreign_copy;
   pthread_mutex_unlock(&mutex);

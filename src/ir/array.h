@@ -8,6 +8,16 @@
 
 typedef enum lz_array_state { LZ_ARRAY_PROMISED, LZ_ARRAY_READY, LZ_ARRAY_POISONED } lz_array_state;
 
+// How an array lies in a buffer that is larger (padding/extent.h). The buffer is row-major over the
+// capacities of the factors, and the array is its corner of their sizes.
+typedef struct lz_array_padding {
+  lz_shape shape;  // Of the buffer.
+  lz_axes axes;    // The dimensions that are padded, if only by nothing.
+  lz_shape sizes, capacities;
+  uint8_t dims[LZ_MAX_RANK];  // The dimension of each factor.
+  lz_axes fixed_factors;
+} lz_array_padding;
+
 typedef struct lz_array {
   atomic_int references;
   // Set last, by whoever computes the array. After that the failure and the shards may be read.
@@ -16,12 +26,14 @@ typedef struct lz_array {
   lz_backend *backend;
   lz_type type;
   const lz_sharding *sharding;  // Interned.
+  lz_array_padding *padding;    // NULL if its buffer has its own shape.
   bool is_uploaded;
   // Set if its memory is another library's. No step overwrites it, and a run that reads it holds it to its
   // end.
   void (*give_back)(void *lender);
   void *lender;
   struct lz_array *foreign_copy;  // For another backend, once that has read it.
+  struct lz_array *repadded;      // The first of a chain of copies with other padding (tensor/transfer.h).
 
   // Under the device's lock:
   int owners;                     // Who may still read it. With none, a step may overwrite it.
@@ -40,6 +52,21 @@ lz_array *lz_array_adopt(lz_backend *backend, const lz_type *type, lz_buffer *bu
 // A ready array with a copy of row-major `data`.
 LZ_MUST_USE lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, const void *data,
                                       lz_array **out_array);
+
+// For an array that nobody else has yet, whose buffer is to hold `shape` so. Copies the padding, which may be
+// NULL.
+void lz_array_set_padding(lz_array *array, const lz_shape *shape, const lz_array_padding *padding);
+
+static inline lz_type lz_array_buffer_type(const lz_array *array) {
+  return array->padding ? lz_type_make(array->type.dtype, array->padding->shape) : array->type;
+}
+
+// Up to this many elements, a trip through the host costs about as much as a launch.
+enum { LZ_SMALL_ARRAY = 1 << 16 };
+static inline bool lz_array_is_small(const lz_array *array) { return array->type.count <= LZ_SMALL_ARRAY; }
+
+// Whether its buffer is what that padding, or NULL, describes.
+bool lz_array_is_padded_so(const lz_array *array, const lz_array_padding *padding);
 
 // These from any thread.
 lz_array *lz_array_retain(lz_array *array);

@@ -75,8 +75,9 @@ lz_value lz_layer_norm_grad(lz_value grad, lz_value x, lz_value scale, lz_value 
 
 lz_value lz_attention_node(const lz_attention_operands *in, lz_attention_attrs attrs) {
   const lz_dropout *dropout = &in->dropout;
-  lz_value operands[] = {in->grad,  in->output, in->log_sum_exp, in->q,           in->k,        in->v,
-                         in->scale, in->bias,   dropout->seed,   dropout->offset, dropout->rate};
+  lz_value operands[] = {
+      in->grad, in->output,           in->log_sum_exp,    in->q,        in->k, in->v, in->scale,
+      in->bias, dropout->query_words, dropout->key_words, dropout->rate};
   int count = 0;
   for (int i = 0; i < LZ_COUNT_OF(operands); i++) {
     if (operands[i]) operands[count++] = operands[i];

@@ -65,11 +65,14 @@ typedef struct lz_attention_attrs {
   int64_t given_dtype;  // The narrowest that holds q, k, v and the bias exactly.
 } lz_attention_attrs;
 
-// Zeroes each weight with probability `rate`, which is below 1, and divides the others by 1 - rate. All have
-// rank 0, and the first two are as for lz_random_bits.
+// Zeroes each weight with probability `rate`, which is below 1, and divides the others by 1 - rate. The words
+// are random, one for each query and each key of a head.
 typedef struct lz_dropout {
-  lz_value seed, offset, rate;
+  lz_value query_words, key_words, rate;
 } lz_dropout;
+
+// For scores of [batch, heads, queries, keys]. `seed` and `offset` are as for lz_random_bits.
+lz_dropout lz_draw_dropout(lz_value seed, lz_value offset, lz_value rate, lz_shape scores);
 
 // In the order of a node's operands, which leave out what is NULL.
 typedef struct lz_attention_operands {
@@ -93,6 +96,8 @@ lz_attention_operands lz_attention_operands_of(const lz_node *node, const lz_val
 // The causal mask: sets them to -inf in [batch, heads, queries, keys].
 lz_value lz_hide_later_keys(lz_value scores);
 // Which weights it keeps.
-lz_value lz_dropout_mask(lz_dropout dropout, lz_shape scores);
+lz_value lz_dropout_mask(lz_dropout dropout);
+// Which keys are seen, if the bias is a choice between 0 and -inf; otherwise NULL.
+lz_value lz_boolean_mask_of(lz_value bias);
 
 #endif  // LZ_IR_COMPOSITE_H_

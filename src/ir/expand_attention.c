@@ -28,6 +28,15 @@ lz_value lz_hide_later_keys(lz_value scores) {
   return lz_select(lz_le(key, query), scores, lz_const_like(scores, -INFINITY));
 }
 
+lz_value lz_boolean_mask_of(lz_value bias) {
+  lz_value choice = bias->node->prim == LZ_RESHAPE ? bias->node->operands[0] : bias;
+  const lz_value *options = choice->node->operands;
+  if (choice->node->prim != LZ_SELECT || !lz_is_constant(options[1], 0) ||
+      !lz_is_constant(options[2], -INFINITY))
+    return NULL;
+  return lz_reshape(lz_broadcast(options[0], lz_shape_of(choice)), lz_shape_of(bias));
+}
+
 // A permutation of the 32-bit words, in which each bit of the result depends on all of `x`.
 static lz_value scramble(lz_value x) {
   static const int64_t kOdd[] = {0x85ebca6b, 0xc2b2ae35}, kShifts[] = {16, 13};  // MurmurHash3's.
@@ -41,24 +50,29 @@ static lz_value scramble(lz_value x) {
 // XLA writes all of Philox's bits to memory before it uses them, which for a word per weight costs more than
 // the attention. So each query and each key of a head draws one word, and a weight scrambles its two. Any
 // three weights are then independent.
-lz_value lz_dropout_mask(lz_dropout dropout, lz_shape scores) {
+lz_dropout lz_draw_dropout(lz_value seed, lz_value offset, lz_value rate, lz_shape scores) {
   const int64_t queries = scores.dims[kQueryDim], keys = scores.dims[kKeyDim];
-  lz_value words = lz_random_bits(dropout.seed, dropout.offset, LZ_U32,
-                                  LZ_SHAPE(scores.dims[0], scores.dims[1], queries + keys));
+  lz_value words =
+      lz_random_bits(seed, offset, LZ_U32, LZ_SHAPE(scores.dims[0], scores.dims[1], queries + keys));
+  lz_value query_words = lz_slice_along(words, 2, 0, queries);
+  return (lz_dropout){query_words, lz_slice_along(words, 2, queries, keys), rate};
+}
+
+lz_value lz_dropout_mask(lz_dropout dropout) {
+  const lz_shape scores =
+      lz_shape_insert(lz_shape_of(dropout.query_words), kKeyDim, lz_dim(dropout.key_words, 2));
   const lz_axes all = lz_axes_range(0, scores.rank);
-  lz_value of_query =
-      lz_broadcast_along(lz_slice_along(words, 2, 0, queries), scores, all & ~lz_axis(kKeyDim));
-  lz_value of_key =
-      lz_broadcast_along(lz_slice_along(words, 2, queries, keys), scores, all & ~lz_axis(kQueryDim));
+  lz_value of_query = lz_broadcast_along(dropout.query_words, scores, all & ~lz_axis(kKeyDim));
+  lz_value of_key = lz_broadcast_along(dropout.key_words, scores, all & ~lz_axis(kQueryDim));
   lz_value least = lz_mul(dropout.rate, lz_const_like(dropout.rate, 0x1p32));
   return lz_ge(scramble(lz_xor(of_query, of_key)), lz_convert(least, LZ_U32));
 }
 
 // What dropout multiplies each weight by, or NULL.
 static lz_value dropout_factors(lz_dropout dropout, lz_value weights) {
-  if (!dropout.seed) return NULL;
+  if (!dropout.rate) return NULL;
   lz_value one = lz_const_like(weights, 1);
-  return lz_select(lz_dropout_mask(dropout, lz_shape_of(weights)), lz_div(one, lz_sub(one, dropout.rate)),
+  return lz_select(lz_dropout_mask(dropout), lz_div(one, lz_sub(one, dropout.rate)),
                    lz_const_like(weights, 0));
 }
 

@@ -11,7 +11,7 @@ enum {
   LZ_PRIM_ELEMENTWISE = 1,
   // The result types are stated by whoever makes the node, and the rule only checks them.
   LZ_PRIM_DECLARED = 2,
-  // The attributes are sizes and positions, which the skeleton hash leaves out.
+  // The attributes have sizes or positions among them, so a skeleton leaves them out.
   LZ_PRIM_BOUNDS = 4,
   // Has no StableHLO op. A tuned kernel takes it whole, or it is expanded (ir/composite.h).
   LZ_PRIM_COMPOSITE = 8,
@@ -97,7 +97,7 @@ enum {
   X(SCATTER, scatter, "stablehlo.scatter", scatter, ANY, PLAIN) \
   X(REDUCE, reduce, "stablehlo.reduce", reduce, ANY, PLAIN) \
   X(ARG_REDUCE, arg_reduce, "stablehlo.reduce", arg_reduce, ORDERED, PLAIN) \
-  X(REDUCE_WINDOW, reduce_window, "stablehlo.reduce_window", reduce_window, ANY, PLAIN) \
+  X(REDUCE_WINDOW, reduce_window, "stablehlo.reduce_window", reduce_window, ANY, BOUNDS) \
   X(SORT, sort, "stablehlo.sort", sort, ORDERED, PLAIN) \
   X(MATMUL, matmul, "stablehlo.dot_general", matmul, NUMBER, PLAIN) \
   X(GENERAL_CONV, general_conv, "stablehlo.convolution", general_conv, NUMBER, PLAIN) \
@@ -124,14 +124,16 @@ enum {
     COMPOSITE | LZ_PRIM_DECLARED) \
   X(CONV_GRAD_WEIGHT, conv_grad_weight, "conv_grad_weight", conv_grad_weight, NUMBER, \
     COMPOSITE | LZ_PRIM_DECLARED) \
-  X(MAX_POOL, max_pool, "max_pool", max_pool, REAL, COMPOSITE) \
-  X(MAX_POOL_GRAD, max_pool_grad, "max_pool_grad", max_pool_grad, FLOAT, COMPOSITE | LZ_PRIM_DECLARED) \
-  X(SUM_POOL, sum_pool, "sum_pool", sum_pool, FLOAT, COMPOSITE) \
-  X(SUM_POOL_GRAD, sum_pool_grad, "sum_pool_grad", sum_pool_grad, FLOAT, COMPOSITE | LZ_PRIM_DECLARED) \
+  X(MAX_POOL, max_pool, "max_pool", max_pool, REAL, COMPOSITE | LZ_PRIM_BOUNDS) \
+  X(MAX_POOL_GRAD, max_pool_grad, "max_pool_grad", max_pool_grad, FLOAT, \
+    COMPOSITE | LZ_PRIM_DECLARED | LZ_PRIM_BOUNDS) \
+  X(SUM_POOL, sum_pool, "sum_pool", sum_pool, FLOAT, COMPOSITE | LZ_PRIM_BOUNDS) \
+  X(SUM_POOL_GRAD, sum_pool_grad, "sum_pool_grad", sum_pool_grad, FLOAT, \
+    COMPOSITE | LZ_PRIM_DECLARED | LZ_PRIM_BOUNDS) \
   X(RESAMPLE, resample, "resample", resample, FLOAT, COMPOSITE) \
   X(RESAMPLE_GRAD, resample_grad, "resample_grad", resample_grad, FLOAT, COMPOSITE | LZ_PRIM_DECLARED) \
   X(INT4_MATMUL, int4_matmul, "int4_matmul", int4_matmul, FLOAT, COMPOSITE) \
-  X(ORDER, order, "order", order, ORDERED, COMPOSITE) \
+  X(ORDER, order, "order", order, ORDERED, COMPOSITE | LZ_PRIM_BOUNDS) \
   X(BATCH_NORM, batch_norm, "batch_norm", batch_norm, FLOAT, COMPOSITE) \
   X(BATCH_NORM_GRAD, batch_norm_grad, "batch_norm_grad", batch_norm_grad, FLOAT, COMPOSITE) \
   X(LAYER_NORM, layer_norm, "layer_norm", layer_norm, FLOAT, COMPOSITE) \

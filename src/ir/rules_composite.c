@@ -166,7 +166,9 @@ void lz_layer_norm_grad_rule(lz_node *node) {
   set_norm_grad_results(node, 0);
 }
 
-static bool is_one(lz_value x, lz_dtype dtype) { return lz_rank(x) == 0 && lz_dtype_of(x) == dtype; }
+static bool has_type(lz_value x, lz_dtype dtype, lz_shape shape) {
+  return lz_has_shape(x, shape) && lz_dtype_of(x) == dtype;
+}
 
 // The output's and the log-sum-exp's types. `first` is where q stands among the operands.
 static bool attention_types(const lz_node *node, int first, lz_type *out_types) {
@@ -179,10 +181,11 @@ static bool attention_types(const lz_node *node, int first, lz_type *out_types) 
   for (int i = 0; i < first + 4 + (in.bias != NULL); i++) {
     if (lz_dtype_of(node->operands[i]) != dtype) return false;
   }
-  if (in.dropout.seed && !(is_one(in.dropout.seed, LZ_U64) && is_one(in.dropout.offset, LZ_U64) &&
-                           is_one(in.dropout.rate, dtype)))
-    return false;
   int64_t batch = lz_dim(in.q, 0), heads = lz_dim(in.q, 1), queries = lz_dim(in.q, 2), keys = lz_dim(in.k, 2);
+  if (in.dropout.rate && !(has_type(in.dropout.query_words, LZ_U32, LZ_SHAPE(batch, heads, queries)) &&
+                           has_type(in.dropout.key_words, LZ_U32, LZ_SHAPE(batch, heads, keys)) &&
+                           has_type(in.dropout.rate, dtype, LZ_SCALAR_SHAPE)))
+    return false;
   if (in.bias) {
     lz_shape scores = LZ_SHAPE(batch, heads, queries, keys);
     if (lz_rank(in.bias) != 4) return false;

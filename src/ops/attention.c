@@ -109,17 +109,24 @@ static attention_args args_at(lz_call *call, const signature *at) {
   return args;
 }
 
-static lz_value forward(lz_call *call, const signature *at, lz_dropout dropout) {
+// `draw` is NULL if there is no dropout.
+static void add_dropout(lz_call *call, const signature *at, const lz_draw *draw, lz_attention_operands *in) {
+  if (!draw) return;
+  const lz_shape scores = LZ_SHAPE(lz_dim(in->q, 0), lz_dim(in->q, 1), lz_dim(in->q, 2), lz_dim(in->k, 2));
+  in->dropout = lz_draw_dropout(draw->seed, draw->offset, lz_arg_wide(call, at->dropout), scores);
+}
+
+static lz_value forward(lz_call *call, const signature *at, const lz_draw *draw) {
   attention_args args = args_at(call, at);
   if (lz_failed(call)) return NULL;
-  args.in.dropout = dropout;
+  add_dropout(call, at, draw, &args.in);
   return lz_attention_node(&args.in, args.attrs);
 }
 
-static lz_value backward(lz_call *call, const signature *at, lz_value log_sum_exp, lz_dropout dropout) {
+static lz_value backward(lz_call *call, const signature *at, lz_value log_sum_exp, const lz_draw *draw) {
   attention_args args = args_at(call, at);
   if (lz_failed(call)) return NULL;
-  args.in.dropout = dropout;
+  add_dropout(call, at, draw, &args.in);
   args.in.grad = lz_arg_wide(call, 0);
   args.in.output = lz_arg_wide(call, at->output);
   args.in.log_sum_exp = log_sum_exp;
@@ -132,9 +139,9 @@ static lz_value backward(lz_call *call, const signature *at, lz_value log_sum_ex
 
 // ---- The CPU's operator ----
 
-static lz_dropout no_dropout(lz_call *call, int index) {
+static const lz_draw *no_dropout(lz_call *call, int index) {
   if (!lz_arg_equals(call, index, 0)) lz_fail(call, "the fused operator has no dropout");
-  return (lz_dropout){0};
+  return NULL;
 }
 
 static lz_value attention(lz_call *call) {
@@ -168,15 +175,11 @@ static bool has_dropout(lz_call *call, int index) {
 static lz_value efficient_attention(lz_call *call) {
   static const signature kAt = {.query = 0, .mask = 3, .dropout = 5, .is_causal = 6, .scale = 7};
   lz_value zero = lz_const_int(call->graph, LZ_U64, 0);
-  lz_draw draw = {zero, zero};
-  lz_dropout dropout = {0};
-  if (has_dropout(call, kAt.dropout)) {
-    draw = lz_take_draw(call);
-    dropout = (lz_dropout){draw.seed, draw.offset, lz_arg_wide(call, kAt.dropout)};
-  }
+  const bool drops = has_dropout(call, kAt.dropout);
+  const lz_draw draw = drops ? lz_take_draw(call) : (lz_draw){zero, zero};
   lz_set_result(call, 2, lz_bitcast(draw.seed, LZ_I64));
   lz_set_result(call, 3, lz_bitcast(draw.offset, LZ_I64));
-  lz_value output = forward(call, &kAt, dropout);
+  lz_value output = forward(call, &kAt, drops ? &draw : NULL);
   if (lz_failed(call)) return NULL;
   const lz_padding padding[3] = {[2] = {.high = -lz_dim(output, 2) & (kLogSumExpStep - 1)}};
   lz_set_result(call, 1, lz_pad(output + 1, lz_const_like(output, 0), padding));
@@ -190,11 +193,10 @@ static lz_value efficient_attention_backward(lz_call *call) {
   enum { kSeed = 7, kOffset = 8, kWanted = 10, kMaskGrad = 3 };
   if (lz_wants_result(call, kWanted, kMaskGrad))
     return lz_fail(call, "the fused operator gives a mask no gradient");
-  lz_dropout dropout = {0};
+  lz_draw draw = {0};
   if (has_dropout(call, kAt.dropout)) {
-    dropout =
-        (lz_dropout){lz_bitcast(lz_arg_as(call, kSeed, LZ_I64), LZ_U64),
-                     lz_bitcast(lz_arg_as(call, kOffset, LZ_I64), LZ_U64), lz_arg_wide(call, kAt.dropout)};
+    draw.seed = lz_bitcast(lz_arg_as(call, kSeed, LZ_I64), LZ_U64);
+    draw.offset = lz_bitcast(lz_arg_as(call, kOffset, LZ_I64), LZ_U64);
   }
   lz_set_result(call, kMaskGrad, NULL);
   for (int i = 0; i < 3; i++) lz_set_result_order(call, i, LZ_SHAPE(0, 2, 1, 3));
@@ -202,7 +204,7 @@ static lz_value efficient_attention_backward(lz_call *call) {
   lz_value padded = lz_arg_wide(call, kAt.output + 1);
   if (query.rank != 4 || lz_rank(padded) != 3)
     return lz_fail(call, "needs a query of 4 dimensions and a log-sum-exp of 3");
-  return backward(call, &kAt, lz_slice_along(padded, 2, 0, query.dims[2]), dropout);
+  return backward(call, &kAt, lz_slice_along(padded, 2, 0, query.dims[2]), draw.seed ? &draw : NULL);
 }
 
 // clang-format off

@@ -93,12 +93,9 @@ static void prepare(lz_compiled *compiled) {
   bool was_on_disk = compiled->prepared.was_on_disk;
   lz_counter_add(was_on_disk ? "CachedCompile" : "UncachedCompile", 1);
   if (!was_on_disk) lz_metric_add_time_since("CompileTime", start_ns);
-  if (compiled->explanation) {
-    compiled->cache->observer->prepared(compiled->explanation, was_on_disk);
-  } else {
-    lz_program_release(compiled->program);
-    compiled->program = NULL;
-  }
+  if (compiled->explanation) compiled->cache->observer->prepared(compiled->explanation, was_on_disk);
+  lz_program_release(compiled->program);
+  compiled->program = NULL;
 }
 
 static void *compile(void *context) {
@@ -135,28 +132,39 @@ static lz_status start_compiling(lz_compiled *compiled) {
 static lz_status add_entry(lz_cache *cache, lz_backend *backend, const lz_plan *plan, lz_history *history,
                            lz_compiled **out_compiled) {
   make_room(cache);
-  lz_program *program = lz_plan_to_program(plan);
   lz_compiled *compiled = new_entry(cache, backend);
   compiled->hash = plan->hash;
+  compiled->is_padded = plan->exact != NULL;
   compiled->has_recurred = *dropped_slot(cache, plan->hash) == plan->hash.low;
-  compiled->program = program;
-  for (int i = 0; i < plan->nodes.count; i++) compiled->work += lz_node_work(plan->nodes.items[i]);
+  compiled->program = lz_plan_to_program(plan);
+  compiled->work = lz_plan_work(plan);
   if (lz_cache_explains(backend))
-    compiled->explanation = cache->observer->explain(plan, program, history, backend->compile_is_slow);
+    compiled->explanation = cache->observer->explain(plan, history, backend->compile_is_slow);
   lz_status status = start_compiling(compiled);
   if (status) lz_compiled_release(compiled);
   *out_compiled = status ? NULL : LZ_PUSH(cache->entries, compiled);
   return status;
 }
 
+static lz_compiled *find_entry(const lz_cache *cache, const lz_backend *backend, const lz_plan *plan) {
+  for (int i = 0; i < cache->entries.count; i++) {
+    lz_compiled *entry = cache->entries.items[i];
+    if (lz_hash128_equal(entry->hash, plan->hash) && entry->backend == backend) return entry;
+  }
+  return NULL;
+}
+
+bool lz_cache_has(lz_cache *cache, const lz_backend *backend, const lz_plan *plan) {
+  lz_monitor_lock(&cache->monitor);
+  const bool is_found = find_entry(cache, backend, plan) != NULL;
+  lz_monitor_unlock(&cache->monitor);
+  return is_found;
+}
+
 lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const lz_plan *plan, lz_history *history,
                        lz_compiled **out_compiled) {
   lz_monitor_lock(&cache->monitor);
-  lz_compiled *found = NULL;
-  for (int i = 0; i < cache->entries.count && !found; i++) {
-    lz_compiled *entry = cache->entries.items[i];
-    if (lz_hash128_equal(entry->hash, plan->hash) && entry->backend == backend) found = entry;
-  }
+  lz_compiled *found = find_entry(cache, backend, plan);
   if (found && !found->explanation && lz_cache_explains(backend)) {
     remove_entry(cache, found);
     found = NULL;

@@ -13,11 +13,11 @@ typedef struct lz_compiled {
   lz_cache *cache;
   lz_backend *backend;
   lz_hash128 hash;
-  lz_program *program;          // As recorded. Kept only for the explanation.
+  lz_program *program;          // Until it is prepared.
   lz_explanation *explanation;  // May be NULL.
   double work;                  // The sum of lz_node_work.
   int64_t last_use;
-  bool has_recurred;
+  bool has_recurred, is_padded;
   _Atomic int64_t run_count;
 
   atomic_bool is_done;  // Set last. After that, the rest may be read.
@@ -34,6 +34,7 @@ static inline bool lz_cache_explains(const lz_backend *backend) {
   return backend->compile_is_slow || lz_trace_is_on();
 }
 
+bool lz_cache_has(lz_cache *cache, const lz_backend *backend, const lz_plan *plan);
 // Finds the plan's entry, or adds one. A slow compile goes on in another thread, so that a wait for it can be
 // interrupted. The entry is the caller's to release. One that fails leaves the cache.
 LZ_MUST_USE lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const lz_plan *plan,

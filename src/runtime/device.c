@@ -19,6 +19,7 @@ lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_c
   *device = (lz_device){.cache = cache, .recording = {index, backend}, .numerics = LZ_LOOSEST_NUMERICS};
   pthread_mutex_init(&device->mutex, NULL);
   lz_graph_init(&device->recording.graph);
+  lz_padder_init(&device->padder);
   return lz_launcher_create(index, backend->is_accelerator, &device->launcher);
 }
 
@@ -51,6 +52,16 @@ static int64_t output_bytes(const lz_plan *plan) {
   return bytes;
 }
 
+// The device's own, or its padded form.
+static const lz_plan *plan_to_run(lz_device *device, lz_cut_cause cause) {
+  lz_plan *exact = &device->plan;
+  const lz_backend *backend = device->recording.backend;
+  if (!backend->compile_is_slow && device->padder.policy != LZ_PADDING_ALWAYS) return exact;
+  const lz_plan *padded = lz_padder_plan(&device->padder, exact, lz_cache_has(device->cache, backend, exact),
+                                         cause == LZ_CUT_EAGER);
+  return padded ? padded : exact;
+}
+
 // Under the lock. If the step has yet to compile and `may_return_early`, changes nothing and gives its entry.
 static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause, bool may_return_early,
                          int64_t start_ns, lz_compiled **out_compiling) {
@@ -62,8 +73,9 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
   const bool is_awaited = cause == LZ_CUT_READ || (cause == LZ_CUT_WAIT && !lz_trace_is_on());
   if (plan->outputs.count) {
     if (cause != LZ_CUT_CAP && lz_this_thread.grouping == LZ_UNBROKEN) return refuse_to_split(cause);
+    const lz_plan *chosen = plan_to_run(device, cause);
     lz_compiled *compiled = NULL;
-    LZ_TRY(lz_cache_get(device->cache, recording->backend, plan, &device->history, &compiled));
+    LZ_TRY(lz_cache_get(device->cache, recording->backend, chosen, &device->history, &compiled));
     if (!compiled->is_done && may_return_early) {
       *out_compiling = compiled;
       return NULL;
@@ -73,7 +85,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       lz_compiled_release(compiled);
       return status;
     }
-    job = lz_step_commit(plan, recording, only, flags, compiled);
+    job = lz_step_commit(chosen, recording, only, flags, compiled);
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = cause == LZ_CUT_EARLY;
     device->step_count += !job->is_early;
@@ -109,6 +121,13 @@ static lz_status compile_and_queue(lz_device *device, lz_storage *only, lz_cut_c
     lz_device_unlock(device);
     if (!compiling) return status;
     status = lz_compiled_await(compiling);
+    if (status && lz_status_code(status) != LZ_INTERRUPTED && compiling->is_padded) {
+      lz_status_release(status);
+      status = NULL;
+      lz_device_lock(device);
+      lz_padder_give_up(&device->padder);
+      lz_device_unlock(device);
+    }
     lz_compiled_release(compiling);
     if (status) return status;
   }
@@ -120,15 +139,14 @@ static lz_status cut(lz_device *device, lz_storage *only, lz_cut_cause cause) {
   return status;
 }
 
-lz_status lz_device_cut(lz_device *device) {
-  LZ_TRY(cut(device, NULL, LZ_CUT_MARKER));
+static lz_status cut_and_report(lz_device *device, lz_cut_cause cause) {
+  LZ_TRY(cut(device, NULL, cause));
   return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
 }
 
-lz_status lz_device_cut_to_wait(lz_device *device) {
-  LZ_TRY(cut(device, NULL, LZ_CUT_WAIT));
-  return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
-}
+lz_status lz_device_cut(lz_device *device) { return cut_and_report(device, LZ_CUT_MARKER); }
+lz_status lz_device_cut_eagerly(lz_device *device) { return cut_and_report(device, LZ_CUT_EAGER); }
+lz_status lz_device_cut_to_wait(lz_device *device) { return cut_and_report(device, LZ_CUT_WAIT); }
 
 lz_status lz_device_cut_checks(lz_device *device) {
   lz_device_lock(device);
@@ -177,12 +195,10 @@ static trial try_checks(lz_device *device) {
   if (device->thread != lz_thread_id()) return kNotPassed;
   lz_storage nothing = {.pending_index = -1, .recording = recording};
   if (!lz_step_plan(plan, recording, &nothing, device->numerics)) return kPassed;
-  double work = 0;
   for (int i = 0; i < plan->nodes.count; i++) {
     if (plan->nodes.items[i]->prim == LZ_MATMUL) return kNotPassed;  // It would run a layer twice.
-    work += lz_node_work(plan->nodes.items[i]);
   }
-  if (work > kMostWorkInMarker) return kNotPassed;
+  if (lz_plan_work(plan) > kMostWorkInMarker) return kNotPassed;
   for (int i = 0; i < plan->parameters.count; i++) {
     const lz_node *node = plan->parameters.items[i];
     lz_array_state state = node->prim == LZ_INPUT ? node->bound.array->state : LZ_ARRAY_READY;

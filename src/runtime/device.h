@@ -6,6 +6,7 @@
 #include "runtime/history.h"
 #include "runtime/launcher.h"
 #include "runtime/overlap.h"
+#include "runtime/padder.h"
 
 // As lz_thread_grouping and lz_thread_swap_digest describe.
 extern _Thread_local struct lz_thread_state {
@@ -27,6 +28,7 @@ typedef struct lz_device {
   lz_caps caps;
   lz_overlap overlap;
   lz_plan plan;
+  lz_padder padder;
 } lz_device;
 
 LZ_MUST_USE lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_cache *cache);
@@ -44,6 +46,8 @@ void lz_device_set_backend(lz_device *device, lz_backend *backend);
 // From now on the backend divides the steps of this device, the first, among all of its own.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
+// After each operator of eager mode.
+LZ_MUST_USE lz_status lz_device_cut_eagerly(lz_device *device);
 // For a caller that will then wait, and so may as well run a short step itself.
 LZ_MUST_USE lz_status lz_device_cut_to_wait(lz_device *device);
 // Whether this thread may have pending work launched before its step ends. Needs no lock.

@@ -2,6 +2,7 @@
 
 #include "ir/collective.h"
 #include "runtime/job.h"
+#include "tensor/transfer.h"
 
 // Two collectives that started in a different order on two devices would wait for each other forever.
 static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
@@ -35,10 +36,12 @@ static lz_status run(lz_compiled *compiled, const lz_device_assignment *assignme
       lz_job_create(compiled, assignment->spans_processes ? 0 : assignment->devices[0], assignment, 1, 1);
   lz_status status = NULL;
   for (int i = 0; i < count; i++) {
-    lz_array *input = inputs[i];
+    lz_array *exact = NULL, *input = NULL;
     int device = assignment->spans_processes ? 0 : assignment->devices[i];
-    if (!status) status = lz_array_for(input, compiled->backend, device, &input);
+    if (!status) status = lz_array_repad(inputs[i], device, NULL, /*keeps_copy=*/false, &exact);
+    if (!status) status = lz_array_for(exact, compiled->backend, device, &input);
     if (!status) lz_job_set_array(job, i, input);
+    lz_array_release(exact);
     lz_job_promise(job, i, result);
   }
   pthread_mutex_lock(&running);

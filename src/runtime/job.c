@@ -1,7 +1,9 @@
 #include "runtime/job.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "tensor/transfer.h"
 #include "tensor/undo.h"
 
 lz_job *lz_job_create(lz_compiled *compiled, int device, const lz_device_assignment *assignment,
@@ -33,6 +35,12 @@ void lz_job_set_array(lz_job *job, int input, lz_array *array) {
   if (array->state == LZ_ARRAY_POISONED && array->failure->is_told) job->reads_known_failure = true;
 }
 
+void lz_job_set_padding(lz_job *job, int input, const lz_array_padding *padding) {
+  if (!padding) return;
+  if (!job->paddings) job->paddings = lz_alloc((size_t)job->run.input_count * sizeof(lz_array_padding *));
+  job->paddings[input] = memcpy(lz_alloc(sizeof(*padding)), padding, sizeof(*padding));
+}
+
 void lz_job_set_number(lz_job *job, int input, lz_dtype dtype, lz_bits bits) {
   for (int shard = 0; shard < job->run.width; shard++)
     job->run.inputs[shard * job->run.input_count + input] = (lz_argument){.dtype = dtype, .bits = bits};
@@ -60,6 +68,8 @@ void lz_job_release(lz_job *job) {
   for (int i = 0; i < job->earlier_count; i++) lz_undo_release(&job->earlier[i]);
   for (int i = 0; i < job->failures.count; i++) lz_failure_release(job->failures.items[i]);
   lz_compiled_release(job->compiled);
+  for (int i = 0; job->paddings && i < job->run.input_count; i++) free(job->paddings[i]);
+  free((void *)job->paddings);
   free((void *)job->failures.items);
   free(job->earlier);
   free(job->checks);
@@ -99,6 +109,18 @@ static slot slot_of(const lz_job *job, int at, int count) {
   return job->is_replicated || at < count ? (slot){at, 0} : (slot){at % count, at / count};
 }
 
+// What a step has computed, many steps may read, as they do an encoder's states. An upload is a batch, of
+// which the user may hold a whole dataset.
+static lz_status fit_padding(lz_job *job, int input) {
+  lz_array *array = job->inputs[input], *fitted = NULL;
+  const lz_array_padding *padding = job->paddings ? job->paddings[input] : NULL;
+  if (lz_array_is_padded_so(array, padding)) return NULL;
+  LZ_TRY(lz_array_repad(array, job->device, padding, /*keeps_copy=*/!array->is_uploaded, &fitted));
+  job->inputs[input] = fitted;
+  lz_array_release(array);
+  return NULL;
+}
+
 static lz_status bind_inputs(lz_job *job) {
   lz_backend *backend = job->compiled->backend;
   for (int at = 0; at < job->run.width * job->run.input_count; at++) {
@@ -110,6 +132,8 @@ static lz_status bind_inputs(lz_job *job) {
       fail_for_input(job, array);
       continue;
     }
+    LZ_TRY(fit_padding(job, from.index));
+    array = job->inputs[from.index];
     job->run.inputs[at].is_last_use =
         array->references == 1 && array->backend == backend && !array->give_back;
     LZ_TRY(lz_array_for(array, backend, job->device, &array));

@@ -28,6 +28,8 @@ typedef struct lz_job {
   bool is_replicated;
   lz_array **inputs;  // Retained; NULL for a host number.
   lz_job_output *outputs;
+  lz_array_padding *
+      *paddings;  // What the executable expects of each input. NULL, or an entry that is, is exact.
 
   lz_check *checks;  // Their values are gone.
   int check_count, flags_output;
@@ -47,6 +49,8 @@ static inline int lz_job_row_count(const lz_job *job) { return job->is_replicate
 lz_job *lz_job_create(lz_compiled *compiled, int device, const lz_device_assignment *assignment,
                       int input_count, int output_count);
 void lz_job_set_array(lz_job *job, int input, lz_array *array);
+// Copies the padding.
+void lz_job_set_padding(lz_job *job, int input, const lz_array_padding *padding);
 void lz_job_set_number(lz_job *job, int input, lz_dtype dtype, lz_bits bits);
 void lz_job_promise(lz_job *job, int output, const lz_type *type);
 void lz_job_release(lz_job *job);

@@ -14,12 +14,12 @@ typedef enum lz_cut_cause {
   LZ_CUT_COLLECTIVE,
   LZ_CUT_WAIT,   // A marker that waits.
   LZ_CUT_EARLY,  // So that the device can start while the host goes on.
+  LZ_CUT_EAGER,
 } lz_cut_cause;
 
 typedef struct lz_observer {
-  // A step has missed the cache. `program` is the plan's, and outlasts the explanation. Locks are held.
-  lz_explanation *(*explain)(const lz_plan *plan, const lz_program *program, lz_history *history,
-                             bool compile_is_slow);
+  // A step has missed the cache. Locks are held.
+  lz_explanation *(*explain)(const lz_plan *plan, lz_history *history, bool compile_is_slow);
   void (*prepared)(lz_explanation *explanation, bool was_on_disk);
   void (*ran)(lz_explanation *explanation, int device, int64_t start_ns);
   // Accepts NULL.

@@ -7,6 +7,7 @@ static lz_plan_value *info(const lz_plan *plan, lz_value value) { return &plan->
 void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_numerics numerics) {
   plan->graph = graph;
   plan->numerics = numerics;
+  plan->obstacle = NULL;
   plan->nodes.count = plan->parameters.count = plan->outputs.count = plan->pins.count = plan->donated.count =
       0;
   LZ_RESERVE(plan->values, graph->value_count);
@@ -128,6 +129,7 @@ static bool can_take(const lz_plan *plan, const lz_program_output *output, const
 
 void lz_plan_finish(lz_plan *plan, bool may_donate) {
   mark_needed(plan);
+  plan->may_donate = may_donate;
   plan->hash = (lz_hash128){0};
   lz_hash128_add(&plan->hash, lz_numerics_code(plan->numerics));
   if (plan->assignment.count)
@@ -162,6 +164,12 @@ uint64_t lz_plan_skeleton_hash(const lz_plan *plan) {
     lz_hash128_add(&hash, (uint64_t)info(plan, plan->outputs.items[i].value)->number);
   }
   return hash.low;
+}
+
+double lz_plan_work(const lz_plan *plan) {
+  double work = 0;
+  for (int i = 0; i < plan->nodes.count; i++) work += lz_node_work(plan->nodes.items[i]);
+  return work;
 }
 
 lz_program *lz_plan_to_program(const lz_plan *plan) {

@@ -26,6 +26,15 @@ typedef struct lz_plan {
   LZ_LIST(bool) donated;  // By parameter.
   // Of everything that the program's text depends on.
   lz_hash128 hash;
+  bool may_donate;
+
+  // Set by the padder (runtime/padder.h). In a plan that it leaves exact: the node that it could not pad, if
+  // any.
+  const lz_node *obstacle;
+  // In one of its own: the plan that it stands for, and whether it makes any number an input.
+  const struct lz_plan *exact;
+  const struct lz_padded_graph *padded;
+  bool pads_sizes;
 } lz_plan;
 
 // The graph must not grow between these.
@@ -41,6 +50,8 @@ static inline int lz_plan_output_of(const lz_plan *plan, lz_value wanted) {
 
 // Equal for steps that differ only in shapes, slice bounds, shardings and donation.
 uint64_t lz_plan_skeleton_hash(const lz_plan *plan);
+// The sum of lz_node_work.
+double lz_plan_work(const lz_plan *plan);
 lz_program *lz_plan_to_program(const lz_plan *plan);
 void lz_plan_release(lz_plan *plan);
 

@@ -13,11 +13,11 @@ static bool is_finished(const lz_job *job, int output) {
 // By the number of each check: the failure that its thread has met up to there. NULL if there is none at all.
 static lz_failure **find_failed_checks(lz_job *job) {
   const lz_array *array = job->outputs[job->flags_output].array;
-  uint8_t *flags = lz_alloc((size_t)job->check_count);
+  const lz_type type = lz_array_buffer_type(array);
+  uint8_t *flags = lz_alloc((size_t)type.count);
   lz_failure *unknown = is_finished(job, job->flags_output) ? NULL : job->failure;
   lz_status status =
-      unknown ? NULL
-              : array->backend->buffers->download(array->backend, array->shards[0], &array->type, flags);
+      unknown ? NULL : array->backend->buffers->download(array->backend, array->shards[0], &type, flags);
   if (status) unknown = LZ_PUSH(job->failures, lz_failure_create(status, job->thread));
   lz_failure **met = NULL;
   if (unknown || memchr(flags, 1, (size_t)job->check_count))
@@ -49,6 +49,7 @@ static lz_array *find_spare(const lz_job_output *output) {
   lz_shape order = lz_region_order(old), wanted = lz_region_order(place);
   bool fits = lz_shape_equal(&order, &wanted) && lz_type_equal(&array->type, &output->array->type) &&
               array->sharding == output->array->sharding &&
+              lz_array_is_padded_so(array, output->array->padding) &&
               array->backend->buffers == output->array->backend->buffers;
   bool is_spare =
       array->references == 1 && array->state == LZ_ARRAY_READY && array->shards[0] && !array->give_back;

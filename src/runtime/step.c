@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "padding/pad.h"
 #include "tensor/preferred_sharding.h"
 #include "tensor/undo.h"
 
@@ -64,6 +65,25 @@ lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, 
   return flags;
 }
 
+// For a value of the recording.
+static int output_of(const lz_plan *plan, lz_value value) {
+  if (!plan->exact) return lz_plan_output_of(plan, value);
+  return lz_plan_output_of(plan, plan->padded->outputs.items[lz_plan_output_of(plan->exact, value)]);
+}
+
+static void describe_padding(const lz_plan *plan, lz_job *job) {
+  const lz_padded_graph *padded = plan->padded;
+  for (int i = 0; i < plan->parameters.count; i++) {
+    const lz_node *node = plan->parameters.items[i];
+    if (node->prim == LZ_INPUT) lz_job_set_padding(job, i, padded->input_paddings.items[node->results->id]);
+  }
+  for (int i = 0; i < plan->outputs.count; i++) {
+    lz_value exact = plan->exact->outputs.items[i].value;
+    lz_array_set_padding(job->outputs[output_of(plan, exact)].array, &exact->type->shape,
+                         padded->output_paddings.items[i]);
+  }
+}
+
 static lz_job *create_job(const lz_plan *plan, int device, lz_value flags, lz_compiled *compiled) {
   lz_job *job =
       lz_job_create(compiled, device, &plan->assignment, plan->parameters.count, plan->outputs.count);
@@ -76,11 +96,13 @@ static lz_job *create_job(const lz_plan *plan, int device, lz_value flags, lz_co
     }
   }
   for (int i = 0; i < plan->outputs.count; i++) lz_job_promise(job, i, plan->outputs.items[i].value->type);
+  if (plan->exact) describe_padding(plan, job);
   if (flags) {
-    size_t bytes = (size_t)plan->graph->checks.count * sizeof(lz_check);
-    job->flags_output = lz_plan_output_of(plan, flags);
-    job->check_count = plan->graph->checks.count;
-    job->checks = memcpy(lz_alloc(bytes), plan->graph->checks.items, bytes);
+    const lz_graph *recorded = lz_graph_of(flags);
+    size_t bytes = (size_t)recorded->checks.count * sizeof(lz_check);
+    job->flags_output = output_of(plan, flags);
+    job->check_count = recorded->checks.count;
+    job->checks = memcpy(lz_alloc(bytes), recorded->checks.items, bytes);
   }
   return job;
 }
@@ -104,7 +126,7 @@ lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage 
   job->earlier_count = each.count;
   while (advance(&each)) {
     lz_storage *storage = each.storage;
-    lz_job_output *output = &job->outputs[lz_plan_output_of(plan, each.region->value)];
+    lz_job_output *output = &job->outputs[output_of(plan, each.region->value)];
     int born_after = lz_undo_check_number(recording, storage->born_after);
     // Of several tensors with one value, the oldest says whether it was computed in time.
     if (output->array->owners == 0 || born_after < output->born_after) {

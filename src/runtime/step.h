@@ -8,7 +8,8 @@
 // Plans the checks, and the values of one storage or, if `only` is NULL, of all. Returns the error flags, or
 // NULL if there are no checks.
 lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, lz_numerics numerics);
-// Takes over `compiled`, which is the plan's, and gives each of those storages the job's promised arrays.
+// Takes over `compiled`, which is the plan's, and gives each of those storages the job's promised arrays. The
+// plan may be the padded form of that one.
 lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage *only, lz_value flags,
                        lz_compiled *compiled);
 // For a plan of the error flags alone, whose inputs are ready. Takes over `compiled`, and runs it on this

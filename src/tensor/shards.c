@@ -15,9 +15,10 @@ typedef struct placed_tile {
 } placed_tile;
 
 static placed_tile place_tile(const lz_array *array, int device) {
-  lz_tile tile = lz_sharding_tile(array->sharding, array->type.shape, device);
+  const lz_shape whole = lz_array_buffer_type(array).shape;
+  lz_tile tile = lz_sharding_tile(array->sharding, whole, device);
   placed_tile placed = {lz_type_make(array->type.dtype, tile.padded), tile.size};
-  lz_contiguous_strides(&array->type.shape, placed.whole_strides);
+  lz_contiguous_strides(&whole, placed.whole_strides);
   lz_contiguous_strides(&tile.padded, placed.buffer_strides);
   for (int i = 0; i < tile.size.rank && lz_shape_count(tile.size); i++)
     placed.byte_offset += tile.start.dims[i] * placed.whole_strides[i] * lz_dtype_bytes(array->type.dtype);

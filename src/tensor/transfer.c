@@ -1,10 +1,11 @@
 #include "tensor/transfer.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/limits.h"
-
+#include "base/metrics.h"
 #include "base/precision.h"
 #include "tensor/shards.h"
 
@@ -102,17 +103,75 @@ bool lz_snapshot_is_computed(const lz_snapshot *snapshot) {
   return true;
 }
 
-static lz_status fetch_array(const lz_array *array, host_bytes *out_bytes) {
+static lz_status fetch_buffer(const lz_array *array, host_bytes *out_bytes) {
   if (array->state == LZ_ARRAY_POISONED) return lz_status_copy(array->failure->status);
   if (!array->shards[0]) return lz_status_create(LZ_INTERNAL, "an array was overwritten");
   const lz_buffer_functions *buffers = array->backend->buffers;
   out_bytes->data = array->sharding ? NULL : buffers->host_data(array->backend, array->shards[0]);
   if (out_bytes->data) return NULL;
-  LZ_TRY(allocate(lz_type_bytes(&array->type), &out_bytes->owned));
+  const lz_type type = lz_array_buffer_type(array);
+  LZ_TRY(allocate(lz_type_bytes(&type), &out_bytes->owned));
   out_bytes->data = out_bytes->owned;
-  return array->sharding
-             ? lz_shards_download(array, out_bytes->owned)
-             : buffers->download(array->backend, array->shards[0], &array->type, out_bytes->owned);
+  return array->sharding ? lz_shards_download(array, out_bytes->owned)
+                         : buffers->download(array->backend, array->shards[0], &type, out_bytes->owned);
+}
+
+static lz_status fetch_array(const lz_array *array, host_bytes *out_bytes) {
+  LZ_TRY(fetch_buffer(array, out_bytes));
+  if (lz_array_is_padded_so(array, NULL)) return NULL;
+  const lz_array_padding *padding = array->padding;
+  int64_t padded[LZ_MAX_RANK], packed[LZ_MAX_RANK];
+  lz_contiguous_strides(&padding->capacities, padded);
+  lz_contiguous_strides(&padding->sizes, packed);
+  return rearrange_bytes(out_bytes, &padding->sizes, array->type.dtype, padded, packed);
+}
+
+// The padding is NaN, -1 or true, so that a result which depended on it would show.
+static lz_status add_padding(host_bytes *bytes, lz_dtype dtype, const lz_array_padding *padding) {
+  const int64_t size = lz_shape_count(padding->shape) * lz_dtype_bytes(dtype);
+  char *all = NULL;
+  LZ_TRY(allocate(size, &all));
+  memset(all, dtype == LZ_BOOL ? 1 : 0xff, (size_t)size);
+  int64_t padded[LZ_MAX_RANK], packed[LZ_MAX_RANK];
+  lz_contiguous_strides(&padding->capacities, padded);
+  lz_contiguous_strides(&padding->sizes, packed);
+  lz_copy_strided(&padding->sizes, lz_dtype_bytes(dtype), bytes->data, packed, all, padded);
+  replace_bytes(bytes, all);
+  return NULL;
+}
+
+// An array of the model's backend, type and sharding.
+static lz_status upload_padded(const lz_array *model, int device, const lz_array_padding *padding,
+                               host_bytes *bytes, lz_array **out_array) {
+  const lz_type type = padding ? lz_type_make(model->type.dtype, padding->shape) : model->type;
+  if (padding) LZ_TRY(add_padding(bytes, type.dtype, padding));
+  LZ_TRY(upload(model->backend, device, &type, model->sharding, bytes->data, out_array));
+  lz_array_set_padding(*out_array, &model->type.shape, padding);
+  return NULL;
+}
+
+lz_status lz_array_repad(lz_array *array, int device, const lz_array_padding *padding, bool keeps_copy,
+                         lz_array **out_array) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // For every chain of copies.
+  pthread_mutex_lock(&mutex);
+  lz_array *found = array;
+  while (found && !(found->shards[0] && lz_array_is_padded_so(found, padding))) found = found->repadded;
+  *out_array = found ? lz_array_retain(found) : NULL;
+  pthread_mutex_unlock(&mutex);
+  if (found) return NULL;
+
+  const int64_t start_ns = lz_now_ns();
+  host_bytes bytes = {0};
+  lz_status status = fetch_array(array, &bytes);
+  if (!status) status = upload_padded(array, device, padding, &bytes, out_array);
+  free(bytes.owned);
+  lz_metric_add_time_since("RepadTime", start_ns);
+  if (status || !keeps_copy) return status;
+  pthread_mutex_lock(&mutex);
+  (*out_array)->repadded = array->repadded;
+  array->repadded = lz_array_retain(*out_array);
+  pthread_mutex_unlock(&mutex);
+  return NULL;
 }
 
 lz_status lz_upload_again(const lz_recording *recording, const lz_array *array, const lz_sharding *sharding,
@@ -279,7 +338,7 @@ lz_status lz_upload_like(const lz_region *like, int device, const lz_region_list
     status = rearrange_bytes(&bytes, &target.shape, like->dtype, packed, target.strides);
   }
   if (!status) status = convert_bytes(&bytes, model->type.count, like->dtype, model->type.dtype);
-  if (!status) status = upload(model->backend, device, &model->type, model->sharding, bytes.data, out_array);
+  if (!status) status = upload_padded(model, device, model->padding, &bytes, out_array);
   free(bytes.owned);
   return status;
 }

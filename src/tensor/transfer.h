@@ -13,6 +13,11 @@ LZ_MUST_USE lz_status lz_upload_for(const lz_tensor *tensor, const lz_sharding *
 LZ_MUST_USE lz_status lz_upload_again(const lz_recording *recording, const lz_array *array,
                                       const lz_sharding *sharding, lz_array **out_array);
 
+// The array itself if its buffer is padded so, and else a copy made through the host, for which this waits.
+// With `keeps_copy` that lasts as long as the array, and is found again. Release the result. Needs no lock.
+LZ_MUST_USE lz_status lz_array_repad(lz_array *array, int device, const lz_array_padding *padding,
+                                     bool keeps_copy, lz_array **out_array);
+
 // The regions under a tensor at one moment, lowest layer first. It owns their arrays, so no step overwrites
 // them.
 typedef lz_region_list lz_snapshot;

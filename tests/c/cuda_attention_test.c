@@ -113,7 +113,8 @@ static lz_attention_operands operands_of(lz_graph *graph, const example *e, lz_d
       .scale = lz_const_like(q, e->has_own_scale ? 0.21875 : 1 / sqrt((double)e->width)),
       .bias = e->mask ? mask_of(graph, e, wide) : NULL};
   if (e->has_dropout)
-    in.dropout = (lz_dropout){word(graph, e->seed), word(graph, 20), lz_const_like(q, 0.25)};
+    in.dropout = lz_draw_dropout(word(graph, e->seed), word(graph, 20), lz_const_like(q, 0.25),
+                                 LZ_SHAPE(e->batch, e->heads, e->queries, lz_dim(in.k, 2)));
   return in;
 }
 
@@ -160,9 +161,8 @@ static lz_program *exact_program(const example *e) {
   peak = lz_select(sees, peak, zero);
   lz_value weights = lz_exp(lz_sub(scores, peak)), total = lz_select(sees, per_row(LZ_ADD, weights), one);
   weights = lz_div(weights, total);
-  lz_value factors = e->has_dropout ? lz_select(lz_dropout_mask(in.dropout, lz_shape_of(scores)),
-                                                lz_const_like(one, 4.0 / 3), zero)
-                                    : one;
+  lz_value factors =
+      e->has_dropout ? lz_select(lz_dropout_mask(in.dropout), lz_const_like(one, 4.0 / 3), zero) : one;
   lz_value dropped = lz_mul(weights, factors), output = lz_matmul(dropped, in.v), grad = grad_of(e, output);
   lz_value weights_grad = lz_mul(lz_matmul(grad, transposed(in.v)), factors);
   lz_value scores_grad =

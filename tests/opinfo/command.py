@@ -54,6 +54,7 @@ def _parser():
     add("--dtypes", type=_choices(cases.DTYPES), default=["float32"], help="comma-separated, or all")
     add("--forms", type=_choices(cases.FORMS), default=list(cases.FORMS), help=", ".join(cases.FORMS))
     add("--backend", choices=("executor", "reference", "xla"), default="executor", help="of the CPU device")
+    add("--padded", action="store_true", help="pad every dimension from 2 up, with NaN, -1 or True")
     add("--samples", type=int, help="at most so many an entry, 0 for all (16 in float32, else 4)")
     add("--part", type=int, help="run only so many of the pairs of entry and dtype")
     add("--seed", type=int, default=0, help="chooses the part")
@@ -128,6 +129,7 @@ def main():
     def check(pair):
         name, dtype = pair
         lazuli.runtime.set_cpu_backend(options.backend)
+        lazuli.runtime.set_padding("always" if options.padded else "changing")
         return check_entry(entries[name], dtype, options.forms, limit(dtype))
 
     remaining = [pair for pair in pairs if pair not in verdicts]

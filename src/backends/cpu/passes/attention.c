@@ -154,7 +154,7 @@ bool lz_place_attention(lz_rewriter *rewriter, const lz_node *node, const lz_val
     *out_results = lz_convert(operands[0], lz_dtype_of(node->results));  // Undoes the widening below.
     return true;
   }
-  if (!is_attention(node) || lz_attention_operands_of(node, operands).dropout.seed) return false;
+  if (!is_attention(node) || lz_attention_operands_of(node, operands).dropout.rate) return false;
   const bool is_forward = node->prim == LZ_ATTENTION;
   const int first = is_forward ? 0 : 3;  // Of q, k, v, scale and bias.
   lz_value inputs[LZ_CALL_MAX_OPERANDS];

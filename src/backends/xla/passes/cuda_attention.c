@@ -18,11 +18,6 @@ static lz_value zero_where(lz_value condition, lz_value x) {
 static lz_value as_column(lz_value x) { return lz_reshape(x, lz_shape_insert(lz_shape_of(x), kKeyDim, 1)); }
 static lz_value from_column(lz_value x) { return lz_reshape(x, lz_shape_from(x->type->shape.dims, kKeyDim)); }
 
-static lz_shape scores_shape(const lz_attention_operands *in) {
-  return LZ_SHAPE(lz_dim(in->q, kBatchDim), lz_dim(in->q, kHeadDim), lz_dim(in->q, kQueryDim),
-                  lz_dim(in->k, kQueryDim));
-}
-
 // ---- Masks ----
 
 // A bias with no row that is far from zero throughout, which the kernel could not tell from a hidden one.
@@ -34,13 +29,6 @@ typedef struct mask {
   // The shift is so large, as the lowest float is, that the scores vanished when they were added to it.
   lz_value absorbs;
 } mask;
-
-static bool is_boolean(lz_value bias) {
-  if (bias->node->prim == LZ_RESHAPE) bias = bias->node->operands[0];
-  const lz_value *options = bias->node->operands;
-  return bias->node->prim == LZ_SELECT && lz_is_constant(options[1], 0) &&
-         lz_is_constant(options[2], -INFINITY);
-}
 
 static lz_value along_keys(lz_prim combiner, lz_value x) {
   return as_column(lz_reduce(combiner, x, lz_axis(kKeyDim)));
@@ -56,7 +44,7 @@ static mask level_mask(const lz_attention_operands *in, bool causal) {
   if (causal) bias = lz_hide_later_keys(bias);
   lz_value peak = along_keys(LZ_MAX, bias);
   mask found = {bias, .is_blind = lz_eq(peak, lz_const_like(peak, -INFINITY))};
-  if (is_boolean(in->bias)) return found;
+  if (lz_boolean_mask_of(in->bias)) return found;
   lz_value size = lz_abs(zero_where(found.is_blind, peak));
   found.shift = zero_where(lz_lt(size, lz_const_like(size, -lz_flash_lowest_bias(LZ_F16) / 4)), peak);
   found.absorbs = lz_ge(size, lz_const_like(size, lz_dtype_of(size) == LZ_F64 ? 0x1p57 : 0x1p28));
@@ -79,29 +67,28 @@ static lz_value level_log_sum_exp(const mask *level, lz_value log_sum_exp) {
 // doubles the kernel's work and moves 8 bytes for each weight, where the plain form makes many passes in
 // float32.
 
-static lz_flash without_dropped_keys(lz_flash call, const lz_attention_operands *in, lz_dropout dropout) {
+static lz_flash without_dropped_keys(lz_flash call, lz_dropout dropout) {
   lz_value hidden = lz_const_like(call.q, lz_flash_lowest_bias(lz_dtype_of(call.q)));
-  call.bias = lz_select(lz_dropout_mask(dropout, scores_shape(in)),
-                        call.bias ? call.bias : lz_const_like(call.q, 0), hidden);
+  call.bias = lz_select(lz_dropout_mask(dropout), call.bias ? call.bias : lz_const_like(call.q, 0), hidden);
   return call;
 }
 
 static lz_value log_of_kept_share(lz_dropout dropout) { return lz_log1p(lz_neg(dropout.rate)); }
 
-// A mask has an entry for each weight, so each pass draws its own, and only when its turn has come. Otherwise
+// A mask has an entry for each weight, so each pass makes its own, and only when its turn has come. Otherwise
 // XLA would hold those of all layers at once.
 static lz_dropout delayed_until(lz_value *awaited, lz_dropout dropout) {
-  const lz_type types[] = {*(*awaited)->type, *dropout.offset->type};
-  *awaited =
-      lz_graph_add(lz_graph_of(*awaited), &(lz_node_spec){LZ_BARRIER, LZ_OPERANDS(*awaited, dropout.offset),
-                                                          .types = types, .type_count = LZ_COUNT_OF(types)});
-  dropout.offset = *awaited + 1;
+  const lz_type types[] = {*(*awaited)->type, *dropout.query_words->type};
+  *awaited = lz_graph_add(lz_graph_of(*awaited),
+                          &(lz_node_spec){LZ_BARRIER, LZ_OPERANDS(*awaited, dropout.query_words),
+                                          .types = types, .type_count = LZ_COUNT_OF(types)});
+  dropout.query_words = *awaited + 1;
   return dropout;
 }
 
 static bool forward_with_dropout(const lz_flash *call, const lz_attention_operands *in, lz_value log_sum_exp,
                                  lz_value *out_output) {
-  const lz_flash kept = without_dropped_keys(*call, in, delayed_until(&log_sum_exp, in->dropout));
+  const lz_flash kept = without_dropped_keys(*call, delayed_until(&log_sum_exp, in->dropout));
   lz_value output, kept_log_sum_exp;
   if (!lz_flash_forward(&kept, &output, &kept_log_sum_exp)) return false;
   lz_value factor = lz_exp(lz_sub(lz_sub(kept_log_sum_exp, log_sum_exp), log_of_kept_share(in->dropout)));
@@ -116,7 +103,7 @@ static lz_value zeros_like(lz_value x) { return lz_zeros(lz_graph_of(x), lz_dtyp
 static bool backward_with_dropout(const lz_flash *call, const lz_attention_operands *in, lz_value grad,
                                   lz_value output, lz_value log_sum_exp, lz_value *out_grads) {
   const lz_dropout dropout = delayed_until(&grad, in->dropout);
-  const lz_flash kept = without_dropped_keys(*call, in, dropout);
+  const lz_flash kept = without_dropped_keys(*call, dropout);
   lz_flash all = *call;
   all.v = zeros_like(call->v);
   lz_value second[3];
@@ -210,7 +197,7 @@ static bool forward(const attention *self, lz_value *out_results) {
   lz_value gain, output, log_sum_exp;
   const lz_flash call = call_for(self, &gain);
   if (!lz_flash_forward(&call, &output, &log_sum_exp)) return false;
-  if (self->in.dropout.seed && !forward_with_dropout(&call, &self->in, log_sum_exp, &output)) return false;
+  if (self->in.dropout.rate && !forward_with_dropout(&call, &self->in, log_sum_exp, &output)) return false;
   const mask *level = &self->level;
   if (level->shift) log_sum_exp = lz_add(log_sum_exp, from_column(level->shift));
   out_results[0] = lz_convert(zero_where(level->is_blind, output), LZ_F32);
@@ -226,7 +213,7 @@ static bool backward(const attention *self, lz_value *out_results) {
   lz_value grad = lz_convert(in->grad, lz_dtype_of(call.q)),
            output = lz_convert(in->output, lz_dtype_of(call.q));
   lz_value log_sum_exp = level_log_sum_exp(&self->level, in->log_sum_exp);
-  if (!(in->dropout.seed ? backward_with_dropout(&call, in, grad, output, log_sum_exp, grads)
+  if (!(in->dropout.rate ? backward_with_dropout(&call, in, grad, output, log_sum_exp, grads)
                          : lz_flash_backward(&call, grad, output, log_sum_exp, grads)))
     return false;
   out_results[0] = times(lz_convert(zero_where(self->level.absorbs, grads[0]), LZ_F32), gain);

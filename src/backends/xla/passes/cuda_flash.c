@@ -11,7 +11,7 @@ static bool has_kernel(int compute_capability, int64_t width, const lz_attention
   if (!in->grad || width <= kNarrow || compute_capability == kHopper) return true;
   // Before 9.23 cuDNN refuses this one. Its gradients with a mask have needed mending.
   return (compute_capability == kBlackwell || compute_capability == kBlackwellUltra) && width == kWide &&
-         !in->bias && !in->dropout.seed;
+         !in->bias && !in->dropout.rate;
 }
 
 // The kernels overrun an operand of 2^31 elements. This leaves room for padding.
@@ -29,7 +29,7 @@ bool lz_flash_fits(int compute_capability, lz_dtype dtype, const lz_attention_op
   // Hopper.
   if (queries < 2 || keys < 2 || batch > kMostBlocks || heads > kMostBlocks) return false;
   int64_t bias_slices = in->bias ? lz_dim(in->bias, kBatchDim) * lz_dim(in->bias, kHeadDim) : 0;
-  if (in->dropout.seed) bias_slices = batch * heads;
+  if (in->dropout.rate) bias_slices = batch * heads;
   return batch * heads * (lz_max64(queries, keys) + kKeyTile) * width < INT32_MAX &&
          is_addressable(bias_slices, queries, keys);
 }
@@ -85,6 +85,7 @@ static bool interleaves_heads(lz_value x) {
     switch (node->prim) {
       case LZ_INPUT: return false;
       case LZ_BARRIER: x = node->operands[x - node->results]; break;
+      case LZ_SELECT: x = node->operands[1]; break;
       case LZ_CONVERT:
       case LZ_SLICE:
       case LZ_SLICE_UPDATE:

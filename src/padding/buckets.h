@@ -1,0 +1,22 @@
+// How far to pad. A bucket is at most half as large again as its size, or as much larger as the step can
+// afford: fewer buckets are fewer compiles.
+#ifndef LZ_PADDING_BUCKETS_H_
+#define LZ_PADDING_BUCKETS_H_
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { LZ_MOST_DEGREE = 4 };
+
+// A step's costs, by how many changing sizes each is proportional to.
+typedef struct lz_costs {
+  double work[LZ_MOST_DEGREE + 1];   // In lz_node_work.
+  double bytes[LZ_MOST_DEGREE + 1];  // Of its inputs and outputs.
+} lz_costs;
+
+bool lz_can_afford(const lz_costs *costs, int64_t size, int64_t capacity);
+// Whether it can afford the series with the fewest buckets.
+bool lz_has_wide_bucket(const lz_costs *costs, int64_t size);
+int64_t lz_bucket(const lz_costs *costs, int64_t size);
+
+#endif  // LZ_PADDING_BUCKETS_H_

@@ -1,0 +1,146 @@
+// Padded forms of reading and writing a slice. Padding with a value is writing one.
+#include "padding/rules.h"
+
+// Where a slice lies along one dimension.
+typedef struct run {
+  int64_t start, step;
+  lz_value moving_start;  // In place of `start`, if that changes.
+} run;
+
+static lz_value number(const lz_padding_call *call, int64_t value) {
+  return lz_const_int(call->graph, LZ_I32, value);
+}
+
+static run run_from(lz_padding_call *call, const int64_t *start, int64_t step) {
+  return (run){
+      *start, step,
+      lz_word_varies(call, start) ? lz_symbol_number(call->symbols, lz_symbol_of_word(call, start)) : NULL};
+}
+
+// Of a SLICE or a SLICE_UPDATE, whose starts may be its last operands.
+static run run_of(lz_padding_call *call, int dim, const lz_extent *whole, const lz_extent *part) {
+  const lz_node *node = call->node;
+  const lz_bounds *bounds = (const lz_bounds *)lz_node_attrs(node) + dim;
+  if (lz_node_is_fixed(node, node->prim)) return run_from(call, &bounds->start, bounds->step);
+  lz_value start = call->in[node->operand_count - lz_rank(node->results) + dim].value;
+  lz_value last = lz_convert(lz_sub(lz_extent_length(whole), lz_extent_length(part)), lz_dtype_of(start));
+  return (run){0, 1, lz_convert(lz_max(lz_min(start, last), lz_const_like(start, 0)), LZ_I32)};
+}
+
+static lz_value start_of(const lz_padding_call *call, run at) {
+  return at.moving_start ? at.moving_start : number(call, at.start);
+}
+
+static void list_whole(const lz_padding_call *call, lz_value x, lz_bounds *out_bounds, lz_value *out_starts) {
+  for (int dim = 0; dim < lz_rank(x); dim++) {
+    out_bounds[dim] = (lz_bounds){0, lz_dim(x, dim), 1};
+    out_starts[dim] = dim ? out_starts[0] : number(call, 0);
+  }
+}
+
+// ---- Reading ----
+
+static void read_along(lz_padding_call *call, lz_padded *x, int dim, lz_extent *part) {
+  lz_extent *whole = x->extents[dim];
+  const run at = run_of(call, dim, whole, part);
+  const bool is_plain = lz_extent_is_packed(whole) && lz_extent_is_packed(part);
+  // A slice that would pass the end is moved back, so one with padding must not be made by an offset.
+  if (!is_plain || (at.moving_start && (at.step > 1 || !lz_extent_is_fixed(part)))) {
+    lz_value distances = lz_mul(lz_extent_positions(part), number(call, at.step));
+    lz_padded_take(x, dim, lz_add(distances, start_of(call, at)), part);
+    return;
+  }
+  lz_bounds bounds[LZ_MAX_RANK];
+  lz_value starts[LZ_MAX_RANK];
+  list_whole(call, x->value, bounds, starts);
+  const int64_t start = at.moving_start ? 0 : at.start;
+  bounds[dim] = (lz_bounds){
+      start, lz_min64(part->capacity, (whole->capacity - start + at.step - 1) / at.step), at.step};
+  starts[dim] = at.moving_start;
+  x->value = lz_slice(x->value, bounds, at.moving_start ? starts : NULL);
+  x->extents[dim] = lz_extent_packed(part, bounds[dim].size);
+  lz_padded_refit(x, dim, part);
+}
+
+void lz_slice_padded(lz_padding_call *call) {
+  for (int dim = 0; dim < lz_rank(call->node->results) && !call->graph->error; dim++) {
+    lz_extent *part = lz_result_extent(call, dim);
+    if (call->in->extents[dim] != part) read_along(call, call->in, dim, part);
+  }
+  call->out->value = call->in->value;
+}
+
+// ---- Writing ----
+
+// Moves the elements of `dim` to their places in `whole`, and returns which places those are.
+static lz_value spread(lz_padding_call *call, lz_padded *x, int dim, run at, lz_extent *whole) {
+  const lz_extent *part = x->extents[dim];
+  lz_value distances = lz_sub(lz_extent_positions(whole), start_of(call, at)), step = number(call, at.step);
+  lz_value positions = at.step == 1 ? distances : lz_div(distances, step);
+  lz_value is_inside = lz_and(lz_ge(distances, number(call, 0)), lz_lt(positions, lz_extent_length(part)));
+  if (at.step > 1) is_inside = lz_and(is_inside, lz_eq(lz_mul(positions, step), distances));
+  if (at.moving_start || !lz_extent_is_packed(part) || !lz_extent_is_packed(whole)) {
+    lz_padded_take(x, dim, positions, whole);
+    return is_inside;
+  }
+  lz_padding padding[LZ_MAX_RANK] = {0};
+  const int64_t end = lz_bounds_end((lz_bounds){at.start, part->capacity, at.step});
+  padding[dim] = (lz_padding){at.start, whole->capacity - end, at.step - 1};
+  x->value = lz_pad(x->value, lz_const_like(x->value, 0), padding);
+  x->extents[dim] = whole;
+  return is_inside;
+}
+
+// `x` where each of the vectors in `is_inside` that is not NULL says so.
+static lz_value choose(lz_value x, const lz_value *is_inside, lz_value otherwise) {
+  lz_value mask = NULL;
+  for (int dim = 0; dim < lz_rank(x); dim++) {
+    if (!is_inside[dim]) continue;
+    lz_value along = lz_broadcast_along(is_inside[dim], lz_shape_of(x), lz_axis(dim));
+    mask = mask ? lz_and(mask, along) : along;
+  }
+  return mask ? lz_select(mask, x, otherwise) : x;
+}
+
+void lz_pad_padded(lz_padding_call *call) {
+  const lz_padding *given = lz_node_attrs(call->node);
+  lz_padded *x = call->in;
+  lz_value fill = call->in[1].value, is_inside[LZ_MAX_RANK] = {0};
+  lz_padding plain[LZ_MAX_RANK] = {0};
+  for (int dim = 0; dim < lz_rank(call->node->results) && !call->graph->error; dim++) {
+    lz_extent *whole = lz_result_extent(call, dim);
+    if (x->extents[dim] == whole) continue;
+    const run at = run_from(call, &given[dim].low, given[dim].interior + 1);
+    if (lz_extent_is_fixed(whole) && lz_extent_is_fixed(x->extents[dim]) && !at.moving_start) {
+      plain[dim] = given[dim];
+    } else {
+      is_inside[dim] = spread(call, x, dim, at, whole);
+    }
+  }
+  call->out->value = lz_pad(choose(x->value, is_inside, fill), fill, plain);
+}
+
+// A dimension in which the update has a fixed size is updated as it was. Any other is rewritten whole.
+void lz_slice_update_padded(lz_padding_call *call) {
+  lz_padded *x = call->in, *update = call->in + 1;
+  lz_bounds bounds[LZ_MAX_RANK];
+  lz_value starts[LZ_MAX_RANK], is_inside[LZ_MAX_RANK] = {0};
+  list_whole(call, x->value, bounds, starts);
+  bool moves = false, is_partial = false;
+  for (int dim = 0; dim < lz_rank(x->value) && !call->graph->error; dim++) {
+    lz_extent *whole = x->extents[dim], *part = update->extents[dim];
+    if (part == whole) continue;
+    const run at = run_of(call, dim, whole, part);
+    if (!lz_extent_is_fixed(part) || !lz_extent_is_packed(whole) || at.step > 1) {
+      is_inside[dim] = spread(call, update, dim, at, whole);
+      continue;
+    }
+    bounds[dim] = (lz_bounds){at.moving_start ? 0 : at.start, part->size, 1};
+    starts[dim] = start_of(call, at);
+    moves |= at.moving_start != NULL;
+    is_partial = true;
+  }
+  lz_value old = is_partial ? lz_slice(x->value, bounds, moves ? starts : NULL) : x->value;
+  lz_value part = choose(update->value, is_inside, old);
+  call->out->value = is_partial ? lz_slice_update(x->value, part, bounds, moves ? starts : NULL) : part;
+}
