@@ -37,6 +37,11 @@ def backend() -> str:
     return (name.value or b"").decode()
 
 
+def _end_all_steps() -> None:
+    for index in range(device_count()):
+        end_step(index=index)
+
+
 def set_cpu_backend(name: str) -> None:
     """Ends the step, and runs later ones on another backend. SPMD and accelerators keep to XLA.
 
@@ -44,18 +49,18 @@ def set_cpu_backend(name: str) -> None:
     """
     if name not in _CPU_BACKENDS:
         raise ValueError(f"the CPU's backend can be {', '.join(_CPU_BACKENDS)}, but not {name!r}")
-    for index in range(device_count()):
-        end_step(index=index)
+    _end_all_steps()
     _native.core().lz_runtime_set_cpu_backend(_CPU_BACKENDS.index(name))
 
 
 def set_padding(policy: str) -> None:
-    """Chooses which sizes of later steps are padded: "changing", "never" or "always".
+    """Ends the step, and chooses which sizes of later ones are padded: "changing", "never" or "always".
 
     "always" is for testing. It pads every size from 2 up, on any backend.
     """
     if policy not in _PADDING_POLICIES:
         raise ValueError(f"padding can be {', '.join(_PADDING_POLICIES)}, but not {policy!r}")
+    _end_all_steps()
     _native.core().lz_runtime_set_padding(_PADDING_POLICIES.index(policy))
 
 

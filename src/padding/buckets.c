@@ -8,21 +8,22 @@ static const double kFreeBytes = 1 << 28;
 
 enum { kSmallSize = 32, kFirstWideBucket = 256 };
 
-// Whether costs grow by no more than half, plus `allowance`, if each changing size grows by `ratio`.
-static bool is_within(const double *costs, double ratio, double allowance) {
-  double exact = 0, padded = 0;
-  for (int degree = LZ_MOST_DEGREE; degree >= 0; degree--) {
-    exact += costs[degree];
-    padded = padded * ratio + costs[degree];
-  }
-  return padded <= 1.5 * exact + allowance;
+// If each changing size grew by `ratio`.
+static double scaled(const double *costs, double ratio) {
+  double total = 0;
+  for (int degree = LZ_MOST_DEGREE; degree >= 0; degree--) total = total * ratio + costs[degree];
+  return total;
+}
+
+// Whether costs grow by no more than half from length `from` to `to`. They are those of `size`.
+static bool is_cheap(const lz_costs *costs, int64_t size, int64_t from, int64_t to) {
+  const double low = (double)from / (double)size, high = (double)to / (double)size;
+  return scaled(costs->work, high) <= 1.5 * scaled(costs->work, low) + (to <= kSmallSize ? kSmallWork : kFreeWork) &&
+         scaled(costs->bytes, high) <= 1.5 * scaled(costs->bytes, low) + kFreeBytes;
 }
 
 bool lz_can_afford(const lz_costs *costs, int64_t size, int64_t capacity) {
-  const double ratio = (double)capacity / (double)size;
-  return 2 * capacity <= 3 * size + 1 ||
-         (is_within(costs->work, ratio, capacity <= kSmallSize ? kSmallWork : kFreeWork) &&
-          is_within(costs->bytes, ratio, kFreeBytes));
+  return 2 * capacity <= 3 * size || is_cheap(costs, size, size, capacity);
 }
 
 static int64_t first_from(int64_t bucket, int64_t factor, int64_t size) {
@@ -31,8 +32,8 @@ static int64_t first_from(int64_t bucket, int64_t factor, int64_t size) {
 }
 
 bool lz_has_wide_bucket(const lz_costs *costs, int64_t size) {
-  return lz_can_afford(costs, size, first_from(kFirstWideBucket, 4, size)) &&
-         lz_can_afford(costs, size, 4 * size);
+  const int64_t wide = first_from(kFirstWideBucket, 4, size);
+  return is_cheap(costs, size, wide / 4, wide);
 }
 
 // Each series is a part of the next. A wider one is taken only if it suits all the sizes of this narrow bucket,
@@ -43,7 +44,7 @@ int64_t lz_bucket(const lz_costs *costs, int64_t size) {
   const int64_t wider[] = {first_from(kFirstWideBucket, 4, size), first_from(2 * kSmallSize, 2, size),
                            first_from(kSmallSize, 2, size)};
   for (unsigned i = 0; i < sizeof(wider) / sizeof(*wider); i++) {
-    if (lz_can_afford(costs, shortest, wider[i])) return wider[i];
+    if (is_cheap(costs, size, shortest, wider[i])) return wider[i];
   }
   return narrow;
 }

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { LZ_MOST_DEGREE = 4 };
+enum { LZ_MOST_DEGREE = 16 };
 
 // A step's costs, by how many changing sizes each is proportional to.
 typedef struct lz_costs {

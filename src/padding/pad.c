@@ -207,6 +207,7 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   pass self = {{graph, family, lz_alloc((size_t)family->symbols.count * sizeof(lz_symbol_use))},
                out_padded,
                lz_alloc((size_t)source->value_count * sizeof(lz_value))};
+  self.symbols.pads_all = mode == LZ_PAD_ALL;
   for (int i = 0; i < family->symbols.count; i++) {
     const lz_symbol *symbol = &family->symbols.items[i];
     self.symbols.uses[i].varies = mode == LZ_PAD_ALL ? symbol->value > 1 && symbol->value < INT32_MAX / 2

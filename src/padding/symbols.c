@@ -203,6 +203,8 @@ static lz_extent *choose_extent(lz_symbols *symbols, int symbol, lz_extent *offe
   const lz_symbol_use *use = &symbols->uses[symbol];
   if (!use->varies) return lz_extent_fixed(symbols->graph, lz_symbol_value(symbols, symbol));
   if (use->terms) return extent_of_product(symbols, use);
+  const int64_t size = lz_symbol_value(symbols, symbol);
+  if (symbols->pads_all) return with_capacity(symbols, symbol, size + 1 + size % 2);
   const int leader = use->longest < 0 ? symbol : use->longest;
   int64_t capacity = held_capacity(symbols, leader);
   if (use->longest < 0) {

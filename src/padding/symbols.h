@@ -36,6 +36,7 @@ typedef struct lz_symbols {
   lz_symbol_use *uses;  // By symbol.
   LZ_LIST(int) dims;    // The changing symbols that are dimensions.
   lz_costs costs;
+  bool pads_all;  // For a test, in which every dimension must get some padding, but no more than it needs.
 } lz_symbols;
 
 // Finds the products among the dimensions of `source`, a graph of the family.

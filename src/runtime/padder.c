@@ -1,5 +1,6 @@
 #include "runtime/padder.h"
 
+#include <stdio.h> // DEBUG
 #include <stdlib.h>
 
 enum { kMostFamilies = 256 };
@@ -146,6 +147,7 @@ static bool make_plan(lz_padder *padder, lz_plan *exact, const lz_family *family
     while (padder->source.nodes.items[at] != padded->refused) at++;
     exact->obstacle = padder->origins.items[at];
     if (padded->graph.error) lz_counter_add("PaddingFailure", 1);
+    if (padded->graph.error) fprintf(stderr, "PADFAIL %s: %s\n", lz_prims[padded->refused->prim].name, lz_status_message(padded->graph.error)); // DEBUG
     return false;
   }
   lz_plan *plan = &padder->plan;

@@ -8,6 +8,8 @@ import torch
 from support.harness import no_fallback
 
 import lazuli.runtime
+import torch_xla.debug.metrics as met
+import torch_xla.runtime as xr
 from random_programs.machine import Machine
 from random_programs.oracle import Oracle, magnitude
 from random_programs.writer import REJECTIONS, write_program
@@ -98,15 +100,23 @@ def _tightness(value, bound):
     )
 
 
-def check_program(seed, backends):
-    program = write_program(seed)
+def _count(name):
+    return met.counter_value(name) or 0
+
+
+def check_program(seed, backends, is_changing=False):
+    program = write_program(seed, is_changing)
     oracle, line_count = _run_oracle(program)
     report = Report(counts=collections.Counter(map(_tightness, oracle.reads, oracle.bounds)))
     report.counts.update(programs=1, ended_early=int(line_count is not None))
     for backend in backends:
         lazuli.runtime.set_cpu_backend(backend)
+        xr.clear_computation_cache()  # What is padded depends on the steps seen before.
+        padded_steps, failures = map(_count, ("PaddedStep", "PaddingFailure"))
         try:
             report.add(Report(closest=(_compare(program, oracle, line_count), seed)))
+            assert _count("PaddingFailure") == failures, "a step could not be padded"
+            report.counts.update(padded=int(_count("PaddedStep") > padded_steps))
         except AssertionError as error:
             report.failures.append(f"seed {seed} on {backend}, {error}")
     if report.failures:
@@ -114,8 +124,8 @@ def check_program(seed, backends):
     return report
 
 
-def check_programs(seeds, backends):
+def check_programs(seeds, backends, is_changing=False):
     report = Report()
     for seed in seeds:
-        report.add(check_program(seed, backends))
+        report.add(check_program(seed, backends, is_changing))
     return report

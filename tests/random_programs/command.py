@@ -14,6 +14,7 @@ import warnings
 import torch
 from opinfo import workers
 
+import lazuli.runtime
 from random_programs.check import Report, check_programs
 from random_programs.writer import write_program
 
@@ -31,6 +32,8 @@ def _parser():
     add("--programs", type=int, default=1000, help="how many")
     add("--seed", type=int, default=0, help="of the first program; the others follow it")
     add("--backends", nargs="+", choices=BACKENDS, default=BACKENDS[:2])
+    add("--changing", action="store_true", help="give each program five sizes or more, so that XLA pads them")
+    add("--padded", action="store_true", help="pad every dimension from 2 up, with NaN, -1 or True")
     add("--jobs", type=int, default=1, help="worker processes")
     add("--show", action="store_true", help="print each program, not only those that fail")
     return parser
@@ -38,13 +41,16 @@ def _parser():
 
 def _reports(seeds, options, per_task):
     tasks = [seeds[start : start + per_task] for start in range(0, len(seeds), per_task)]
-    for task, report in workers.run(
-        lambda task: check_programs(task, options.backends), tasks, options.jobs, 300
-    ):
+
+    def check(task):
+        lazuli.runtime.set_padding("always" if options.padded else "changing")
+        return check_programs(task, options.backends, options.changing)
+
+    for task, report in workers.run(check, tasks, options.jobs, 600):
         if not isinstance(report, workers.Lost):
             yield report
         elif len(task) == 1:
-            yield Report([f"seed {task[0]} {report.cause}\n{write_program(task[0])}"])
+            yield Report([f"seed {task[0]} {report.cause}\n{write_program(task[0], options.changing)}"])
         else:
             alone = list(_reports(task, options, 1))
             yield from alone
@@ -62,13 +68,14 @@ def main():
     warnings.simplefilter("ignore")
     seeds, total = range(options.seed, options.seed + options.programs), Report()
     for seed in seeds if options.show else ():
-        print(f"# seed {seed}\n{write_program(seed)}\n", flush=True)
+        print(f"# seed {seed}\n{write_program(seed, options.changing)}\n", flush=True)
     for report in _reports(seeds, options, SEEDS_PER_TASK):
         total.add(report)
         for failure in report.failures:
             print(failure, end="\n\n", flush=True)
     counts = total.counts
     print(f"{options.programs} programs: {len(total.failures)} failed, {counts['ended_early']} ended early")
+    print(f"{counts['padded']} runs had a padded step")
     print(
         "Reads:",
         ", ".join(f"{counts[kind]} {kind}" for kind in ("exact", "within 1e-4", "within 1e-2", "looser")),

@@ -67,7 +67,7 @@ class _Fields(dict):
 
 
 class _Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, is_changing):
         self.random = rng = random.Random(seed)
         self.is_large = rng.random() < 0.02  # Enough for several threads.
         self.dtypes = ["float32"] * 2 + rng.sample(OTHER_DTYPES, rng.choice((0, 0, 1, 2, 3)))
@@ -75,6 +75,8 @@ class _Writer:
         # The first size is none of the widths, so shapes that are equal in that step are so in each.
         first = rng.choice((37, 53, 67) if self.is_large else (5, 7, 11, 13, 19))
         later = [rng.choice((first, rng.randint(3, first + 9))) for _ in range(rng.choice((0, 1, 1, 2, 3)))]
+        if is_changing:  # Two sizes are exact. The others are padded, and mostly share a program.
+            later = rng.sample([size for size in range(3, first + 10) if size != first], 4) + later
         optimizer = rng.choice(list(OPTIMIZERS)) if rng.random() < 0.4 else None
         self.program = Program([first, *later], [], optimizer)
         self.oracle = Oracle(optimizer)
@@ -269,5 +271,5 @@ class _Writer:
         return self.program
 
 
-def write_program(seed):
-    return _Writer(seed).write()
+def write_program(seed, is_changing=False):
+    return _Writer(seed, is_changing).write()
