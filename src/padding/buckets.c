@@ -18,7 +18,8 @@ static double scaled(const double *costs, double ratio) {
 // Whether costs grow by no more than half from length `from` to `to`. They are those of `size`.
 static bool is_cheap(const lz_costs *costs, int64_t size, int64_t from, int64_t to) {
   const double low = (double)from / (double)size, high = (double)to / (double)size;
-  return scaled(costs->work, high) <= 1.5 * scaled(costs->work, low) + (to <= kSmallSize ? kSmallWork : kFreeWork) &&
+  return scaled(costs->work, high) <=
+             1.5 * scaled(costs->work, low) + (to <= kSmallSize ? kSmallWork : kFreeWork) &&
          scaled(costs->bytes, high) <= 1.5 * scaled(costs->bytes, low) + kFreeBytes;
 }
 
@@ -31,15 +32,20 @@ static int64_t first_from(int64_t bucket, int64_t factor, int64_t size) {
   return bucket;
 }
 
+int64_t lz_narrow_bucket(int64_t size) {
+  const int64_t power = first_from(1, 2, size);
+  return 4 * size <= 3 * power ? power / 4 * 3 : power;
+}
+
 bool lz_has_wide_bucket(const lz_costs *costs, int64_t size) {
   const int64_t wide = first_from(kFirstWideBucket, 4, size);
   return is_cheap(costs, size, wide / 4, wide);
 }
 
-// Each series is a part of the next. A wider one is taken only if it suits all the sizes of this narrow bucket,
-// since otherwise it would save no compile.
+// Each series is a part of the next. A wider one is taken only if it suits all the sizes of this narrow
+// bucket, since otherwise it would save no compile.
 int64_t lz_bucket(const lz_costs *costs, int64_t size) {
-  const int64_t power = first_from(1, 2, size), narrow = 4 * size <= 3 * power ? power / 4 * 3 : power;
+  const int64_t power = first_from(1, 2, size), narrow = lz_narrow_bucket(size);
   const int64_t shortest = (narrow == power ? power * 3 / 4 : power / 2) + 1;
   const int64_t wider[] = {first_from(kFirstWideBucket, 4, size), first_from(2 * kSmallSize, 2, size),
                            first_from(kSmallSize, 2, size)};

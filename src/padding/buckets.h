@@ -8,13 +8,15 @@
 
 enum { LZ_MOST_DEGREE = 16 };
 
-// A step's costs, by how many changing sizes each is proportional to.
+// A step's costs, by the power of one changing size to which each is proportional.
 typedef struct lz_costs {
   double work[LZ_MOST_DEGREE + 1];   // In lz_node_work.
   double bytes[LZ_MOST_DEGREE + 1];  // Of its inputs and outputs.
 } lz_costs;
 
 bool lz_can_afford(const lz_costs *costs, int64_t size, int64_t capacity);
+// In the series with the most buckets.
+int64_t lz_narrow_bucket(int64_t size);
 // Whether it can afford the series with the fewest buckets.
 bool lz_has_wide_bucket(const lz_costs *costs, int64_t size);
 int64_t lz_bucket(const lz_costs *costs, int64_t size);

@@ -189,12 +189,13 @@ static bool add_node(pass *self, const lz_node *node) {
   return true;
 }
 
-// Nothing can be read from one, not even for padding.
-static void keep_empty_dims_exact(pass *self, const lz_graph *source) {
+// An empty one has nothing to read, and one of size 1 is another kind of step, as decoding is after a prompt.
+static void keep_short_dims_exact(pass *self, const lz_graph *source) {
   for (int i = 0; i < source->nodes.count; i++) {
     lz_value x = source->nodes.items[i]->results;
-    for (int dim = 0; lz_count(x) == 0 && dim < lz_rank(x); dim++)
-      lz_use_of_dim(&self->symbols, x, dim)->varies &= lz_dim(x, dim) > 0;
+    for (int dim = 0; dim < lz_rank(x); dim++) {
+      if (lz_dim(x, dim) <= 1) lz_use_of_dim(&self->symbols, x, dim)->varies = false;
+    }
   }
 }
 
@@ -214,7 +215,7 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
                                                      : mode == LZ_PAD_CHANGING && symbol->varies;
     self.symbols.uses[i].longest = -1;
   }
-  keep_empty_dims_exact(&self, source);
+  keep_short_dims_exact(&self, source);
   lz_symbols_survey(&self.symbols, source, outputs, output_count);
   // The inputs choose their buckets first, so that the rest follows from them.
   const lz_node *node = NULL;

@@ -2,122 +2,6 @@
 // from no other gets a bucket of its own.
 #include "padding/symbols.h"
 
-#include <stdlib.h>
-
-#include "ir/program.h"
-
-// ---- The survey ----
-
-static int degree_of_symbol(const lz_symbols *symbols, int symbol) {
-  if (symbol < 0 || !symbols->uses[symbol].varies) return 0;
-  const lz_symbol_use *use = &symbols->uses[symbol];
-  int degree = !use->terms;
-  for (int i = 0; i < use->term_count; i++) degree += degree_of_symbol(symbols, use->terms[i].symbol);
-  return degree;
-}
-
-static int degree_along(const lz_symbols *symbols, lz_value x, int dim) {
-  return degree_of_symbol(symbols, lz_symbol_of_dim(symbols->family, x, dim));
-}
-
-static int degree_of(const lz_symbols *symbols, lz_value x) {
-  int degree = 0;
-  for (int dim = 0; dim < lz_rank(x); dim++) degree += degree_along(symbols, x, dim);
-  return (int)lz_min64(degree, LZ_MOST_DEGREE);
-}
-
-static int degree_of_work(const lz_symbols *symbols, const lz_node *node) {
-  int degree = degree_of(symbols, node->results);
-  if (node->prim == LZ_MATMUL) {
-    degree += degree_along(symbols, node->operands[1], lz_rank(node->results) - 2);
-  } else if (node->prim == LZ_ATTENTION || node->prim == LZ_ATTENTION_GRAD) {
-    degree += degree_along(symbols, node->operands[node->prim == LZ_ATTENTION ? 1 : 4], 2);
-  } else if (node->operand_count && node->prim != LZ_GATHER) {
-    degree = (int)lz_max64(degree, degree_of(symbols, node->operands[0]));
-  }
-  return (int)lz_min64(degree, LZ_MOST_DEGREE);
-}
-
-// What changes must also be moved, even by a step that computes next to nothing.
-static void add_boundary_cost(lz_symbols *symbols, lz_value x) {
-  const int degree = degree_of(symbols, x);
-  if (degree == 0) return;
-  symbols->costs.bytes[degree] += (double)lz_type_bytes(x->type);
-  symbols->costs.work[degree] += (double)lz_type_bytes(x->type);
-}
-
-static void survey_input(lz_symbols *symbols, lz_value x) {
-  const lz_array *array = x->node->bound.array;
-  add_boundary_cost(symbols, x);
-  for (int dim = 0; dim < lz_rank(x); dim++) {
-    lz_symbol_use *use = lz_use_of_dim(symbols, x, dim);
-    use->is_computed_input |= !array->is_uploaded;
-    if (!array->padding || !lz_axes_has(array->padding->axes, dim)) continue;
-    if (use->holder && use->holder->type.count >= array->type.count) continue;
-    use->holder = array;
-    use->holder_dim = dim;
-  }
-}
-
-static bool is_a_little_longer(const lz_symbols *symbols, int longer, int shorter) {
-  const lz_symbol *a = &symbols->family->symbols.items[longer], *b = &symbols->family->symbols.items[shorter];
-  return a->value >= b->value && a->value - b->value <= 8 + b->value / 8 &&
-         lz_symbols_differ_by_a_constant(a, b);
-}
-
-// What comes in at one length and leaves at another must leave with the capacity that it came with, or each
-// step would be a new program.
-static void tie(lz_symbols *symbols, int longer, int shorter) {
-  lz_symbol_use *uses = symbols->uses;
-  const bool is_state = (uses[longer].is_output && uses[shorter].is_computed_input) ||
-                        (uses[shorter].is_output && uses[longer].is_computed_input);
-  if (!is_state || longer == shorter || !is_a_little_longer(symbols, longer, shorter)) return;
-  for (int i = 0; i < symbols->dims.count; i++) {
-    const int other = symbols->dims.items[i], known = uses[other].longest;
-    if (uses[other].terms || !is_a_little_longer(symbols, longer, other)) continue;
-    if (known < 0 || lz_symbol_value(symbols, known) < lz_symbol_value(symbols, longer))
-      uses[other].longest = longer;
-  }
-}
-
-static void tie_states(lz_symbols *symbols) {
-  for (int i = 0; i < symbols->dims.count; i++) {
-    for (int j = 0; j < symbols->dims.count; j++) {
-      const int longer = symbols->dims.items[i], shorter = symbols->dims.items[j];
-      if (!symbols->uses[longer].terms && !symbols->uses[shorter].terms) tie(symbols, longer, shorter);
-    }
-  }
-  for (int i = 0; i < symbols->dims.count; i++) {
-    const lz_symbol_use *use = &symbols->uses[symbols->dims.items[i]];
-    if (use->longest < 0 || !use->holder) continue;
-    lz_symbol_use *longest = &symbols->uses[use->longest];
-    if (longest->holder && longest->holder->type.count >= use->holder->type.count) continue;
-    longest->holder = use->holder;
-    longest->holder_dim = use->holder_dim;
-  }
-}
-
-void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,
-                       int output_count) {
-  lz_symbols_find_products(symbols, source);
-  for (int i = 0; i < source->nodes.count; i++) {
-    const lz_node *node = source->nodes.items[i];
-    symbols->costs.work[degree_of_work(symbols, node)] += lz_node_work(node);
-    if (node->prim == LZ_INPUT) survey_input(symbols, node->results);
-    for (int dim = 0; dim < lz_rank(node->results); dim++) {
-      lz_symbol_use *use = lz_use_of_dim(symbols, node->results, dim);
-      if (use->varies && !use->is_dim) LZ_PUSH(symbols->dims, (int)(use - symbols->uses));
-      use->is_dim = true;
-    }
-  }
-  for (int i = 0; i < output_count; i++) {
-    add_boundary_cost(symbols, outputs[i]);
-    for (int dim = 0; dim < lz_rank(outputs[i]); dim++)
-      lz_use_of_dim(symbols, outputs[i], dim)->is_output = true;
-  }
-  tie_states(symbols);
-}
-
 // ---- Numbers ----
 
 lz_value lz_symbol_input(lz_symbols *symbols, int symbol, lz_dtype dtype, lz_bits bits) {
@@ -169,16 +53,17 @@ static lz_extent *extent_of_product(lz_symbols *symbols, const lz_symbol_use *us
   return lz_extent_join(symbols->graph, parts, use->term_count);
 }
 
-// That of its holder, or 0 if it does not suit. Another step's padding is worth keeping unless it is cheap to
-// undo and this step can use a wider bucket.
+// That of its holder, or 0 if it does not suit. Another step's padding is kept, unless this step can use a wider
+// bucket and the change is cheap or lasts.
 static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
   const lz_symbol_use *use = &symbols->uses[symbol];
   if (!use->holder) return 0;
-  const int64_t size = lz_symbol_value(symbols, symbol),
-                capacity = use->holder->padding->shape.dims[use->holder_dim];
+  const int64_t size = lz_symbol_value(symbols, symbol);
+  const int64_t capacity = use->holder->padding->shape.dims[use->holder_dim];
   // A dimension that was divided has been rounded up, too.
-  if (capacity < size || !lz_can_afford(&symbols->costs, size + 1, capacity)) return 0;
-  const bool prefers_bucket = lz_array_is_small(use->holder) && lz_has_wide_bucket(&symbols->costs, size);
+  if (capacity < size || !lz_can_afford(use->costs, size + 1, capacity)) return 0;
+  const bool prefers_bucket = use->longest >= 0 ? lz_bucket(use->costs, size) > lz_narrow_bucket(size)
+                                                : lz_array_is_small(use->holder) && lz_has_wide_bucket(use->costs, size);
   return prefers_bucket ? 0 : capacity;
 }
 
@@ -193,7 +78,7 @@ static int64_t related_capacity(const lz_symbols *symbols, int symbol) {
       return (known->capacity * own->value + other->value - 1) / other->value;
     const int64_t shifted = known->capacity + own->value - other->value;
     if (!symbols->uses[symbol].is_output && lz_symbols_differ_by_a_constant(own, other) &&
-        lz_can_afford(&symbols->costs, own->value + 8, shifted))
+        lz_can_afford(symbols->uses[symbol].costs, own->value + 8, shifted))
       return shifted;
   }
   return 0;
@@ -213,7 +98,7 @@ static lz_extent *choose_extent(lz_symbols *symbols, int symbol, lz_extent *offe
         offered && !lz_extent_is_fixed(offered) ? offered->capacity : related_capacity(symbols, symbol);
   }
   return with_capacity(symbols, symbol,
-                       capacity ? capacity : lz_bucket(&symbols->costs, lz_symbol_value(symbols, leader)));
+                       capacity ? capacity : lz_bucket(use->costs, lz_symbol_value(symbols, leader)));
 }
 
 lz_extent *lz_symbol_extent(lz_symbols *symbols, int symbol, lz_extent *offered) {

@@ -28,6 +28,9 @@ typedef struct lz_symbol_use {
   // If it is the length of something that grows or shrinks from step to step, as a cache does: the longest
   // form of that, whose extent's capacity it shares. Otherwise -1.
   int longest;
+  // Symbols whose capacities may follow from each other are a group, which has one budget for padding.
+  int group;  // Leads towards the group's representative.
+  lz_costs *costs;
 } lz_symbol_use;
 
 typedef struct lz_symbols {
@@ -35,12 +38,14 @@ typedef struct lz_symbols {
   const lz_family *family;
   lz_symbol_use *uses;  // By symbol.
   LZ_LIST(int) dims;    // The changing symbols that are dimensions.
-  lz_costs costs;
   bool pads_all;  // For a test, in which every dimension must get some padding, but no more than it needs.
 } lz_symbols;
 
-// Finds the products among the dimensions of `source`, a graph of the family.
+// The survey's parts. Finds the products among the dimensions of `source`, a graph of the family.
 void lz_symbols_find_products(lz_symbols *symbols, const lz_graph *source);
+// Finds the groups, and what each costs.
+void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs, int output_count);
+
 // Gathers what the choice of extents depends on. `varies` must be set.
 void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,
                        int output_count);

@@ -1,13 +1,13 @@
 #include "runtime/padder.h"
 
-#include <stdio.h> // DEBUG
+#include <stdio.h>  // DEBUG
 #include <stdlib.h>
 
 enum { kMostFamilies = 256 };
 
 // How many different sets of sizes a family must show. Two are common, as with an epoch's last batch, and
-// cost only two programs. A step whose inputs are padded has less to prove.
-enum { kUsualVariants = 3, kVariantsAfterPadding = 2 };
+// cost only two programs. But they suffice where sizes are known to go on changing.
+enum { kUsualVariants = 3, kFewestVariants = 2 };
 
 // Sizes that lead all others by so many steps have stopped changing, and get a program of their own if the
 // padding is worth saving.
@@ -35,6 +35,7 @@ static void drop_oldest_family(lz_padder *padder) {
 
 void lz_padder_forget(lz_padder *padder) {
   while (padder->families.count) drop_oldest_family(padder);
+  padder->has_padded = false;
 }
 
 void lz_padder_give_up(lz_padder *padder) {
@@ -129,11 +130,37 @@ static padded_inputs find_padded_inputs(const lz_plan *plan) {
   return found;
 }
 
-static bool has_changed_enough(const lz_padder *padder, const lz_family *family, padded_inputs inputs,
-                               bool is_one_operator) {
+static const lz_symbol *symbol_of(const lz_family *family, lz_value x, int dim) {
+  return &family->symbols.items[lz_symbol_of_dim(family, x, dim)];
+}
+
+// Whether an output is as much longer than `input` as it was in the family's first step, which gave that input.
+static bool continues(const lz_padder *padder, const lz_family *family, const lz_symbol *input) {
+  for (int i = 0; i < padder->outputs.count; i++) {
+    for (int dim = 0; dim < lz_rank(padder->outputs.items[i]); dim++) {
+      const lz_symbol *output = symbol_of(family, padder->outputs.items[i], dim);
+      if (output->earlier[0] == input->value && lz_symbols_differ_by_a_constant(output, input)) return true;
+    }
+  }
+  return false;
+}
+
+static bool has_growing_state(const lz_padder *padder, const lz_family *family) {
+  for (int i = 0; i < padder->source.nodes.count; i++) {
+    lz_value x = padder->source.nodes.items[i]->results;
+    for (int dim = 0; x->node->prim == LZ_INPUT && dim < lz_rank(x); dim++) {
+      if (symbol_of(family, x, dim)->varies && continues(padder, family, symbol_of(family, x, dim))) return true;
+    }
+  }
+  return false;
+}
+
+static bool has_changed_enough(const lz_padder *padder, const lz_family *family, padded_inputs inputs, bool is_one_operator) {
   const int count = family->variant_count;
-  if (count == LZ_MOST_VARIANTS || (inputs.any && count >= kVariantsAfterPadding)) return true;
-  return count >= kUsualVariants && !is_one_operator && !may_walk_a_model(&padder->source, family);
+  if (count < kFewestVariants) return false;
+  if (count == LZ_MOST_VARIANTS || inputs.any) return true;
+  if (is_one_operator || may_walk_a_model(&padder->source, family)) return false;
+  return count >= kUsualVariants || padder->has_padded || has_growing_state(padder, family);
 }
 
 // ---- The plan ----
@@ -147,7 +174,9 @@ static bool make_plan(lz_padder *padder, lz_plan *exact, const lz_family *family
     while (padder->source.nodes.items[at] != padded->refused) at++;
     exact->obstacle = padder->origins.items[at];
     if (padded->graph.error) lz_counter_add("PaddingFailure", 1);
-    if (padded->graph.error) fprintf(stderr, "PADFAIL %s: %s\n", lz_prims[padded->refused->prim].name, lz_status_message(padded->graph.error)); // DEBUG
+    if (padded->graph.error)
+      fprintf(stderr, "PADFAIL %s: %s\n", lz_prims[padded->refused->prim].name,
+              lz_status_message(padded->graph.error));  // DEBUG
     return false;
   }
   lz_plan *plan = &padder->plan;
@@ -183,7 +212,9 @@ const lz_plan *lz_padder_plan(lz_padder *padder, lz_plan *exact, bool is_compile
   if (family->has_failed) return NULL;
   if ((pads_all || has_changed_enough(padder, &family->seen, inputs, is_one_operator)) &&
       make_plan(padder, exact, &family->seen, pads_all ? LZ_PAD_ALL : LZ_PAD_CHANGING) &&
-      !has_settled(family, exact, &padder->plan))
+      !has_settled(family, exact, &padder->plan)) {
+    padder->has_padded = !pads_all;
     return &padder->plan;
+  }
   return inputs.large && make_plan(padder, exact, &family->seen, LZ_PAD_NOTHING) ? &padder->plan : NULL;
 }

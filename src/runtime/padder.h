@@ -9,6 +9,7 @@
 typedef struct lz_padder {
   lz_padding_policy policy;
   LZ_LIST(struct lz_known_family *) families;  // The one that was met last comes first.
+  bool has_padded;
 
   // Of the latest step:
   lz_graph source;                   // What the family sees: the plan's nodes, some in their plain form.
