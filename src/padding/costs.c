@@ -37,13 +37,15 @@ static void find_groups(lz_symbols *symbols, const lz_graph *source) {
     for (int j = 0; j < use->term_count; j++) unite(symbols, dims[i], use->terms[j].symbol);
     for (int j = 0; j < i; j++) {
       const lz_symbol *a = &seen[dims[i]], *b = &seen[dims[j]];
-      if (lz_symbols_are_proportional(a, b) || lz_symbols_differ_by_a_constant(a, b)) unite(symbols, dims[i], dims[j]);
+      if (lz_symbols_are_proportional(a, b) || lz_symbols_differ_by_a_constant(a, b))
+        unite(symbols, dims[i], dims[j]);
     }
   }
   for (int i = 0; i < source->nodes.count; i++) unite_through(symbols, source->nodes.items[i]);
   for (int i = 0; i < symbols->dims.count; i++) {
     lz_symbol_use *first = &symbols->uses[representative(symbols, dims[i])];
-    if (!first->costs) first->costs = memset(lz_arena_alloc(&symbols->graph->arena, sizeof(lz_costs)), 0, sizeof(lz_costs));
+    if (!first->costs)
+      first->costs = memset(lz_arena_alloc(&symbols->graph->arena, sizeof(lz_costs)), 0, sizeof(lz_costs));
     symbols->uses[dims[i]].costs = first->costs;
   }
 }
@@ -85,8 +87,9 @@ static void size_of(const lz_symbols *symbols, lz_value x, monomial *out_size) {
 // As lz_node_work reckons.
 static void work_of(const lz_symbols *symbols, const lz_node *node, monomial *out_work) {
   const bool is_attention = node->prim == LZ_ATTENTION || node->prim == LZ_ATTENTION_GRAD;
-  const bool reads_more = node->operand_count && node->prim != LZ_GATHER && node->prim != LZ_MATMUL &&
-                          (node->prim == LZ_CONV_GRAD_WEIGHT || lz_count(node->operands[0]) > lz_count(node->results));
+  const bool reads_more =
+      node->operand_count && node->prim != LZ_GATHER && node->prim != LZ_MATMUL &&
+      (node->prim == LZ_CONV_GRAD_WEIGHT || lz_count(node->operands[0]) > lz_count(node->results));
   size_of(symbols, reads_more ? node->operands[0] : node->results, out_work);
   if (node->prim == LZ_MATMUL) multiply(symbols, out_work, node->operands[1], lz_rank(node->results) - 2);
   if (is_attention) multiply(symbols, out_work, node->operands[node->prim == LZ_ATTENTION ? 1 : 4], 2);
@@ -111,7 +114,8 @@ static double charge_for_moving(const lz_symbols *symbols, lz_value x) {
   return bytes;
 }
 
-void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs, int output_count) {
+void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,
+                           int output_count) {
   find_groups(symbols, source);
   double total = 0;
   for (int i = 0; i < source->nodes.count; i++) {

@@ -4,31 +4,45 @@
 // Where a slice lies along one dimension.
 typedef struct run {
   int64_t start, step;
-  lz_value moving_start;  // In place of `start`, if that changes.
+  lz_value moving_start, moving_step;  // In place of those, if they change.
 } run;
 
 static lz_value number(const lz_padding_call *call, int64_t value) {
   return lz_const_int(call->graph, LZ_I32, value);
 }
 
-static run run_from(lz_padding_call *call, const int64_t *start, int64_t step) {
-  return (run){
-      *start, step,
-      lz_word_varies(call, start) ? lz_symbol_number(call->symbols, lz_symbol_of_word(call, start)) : NULL};
+static lz_value input_if_changing(lz_padding_call *call, const int64_t *word) {
+  return lz_word_varies(call, word) ? lz_symbol_number(call->symbols, lz_symbol_of_word(call, word)) : NULL;
 }
 
 // Of a SLICE or a SLICE_UPDATE, whose starts may be its last operands.
 static run run_of(lz_padding_call *call, int dim, const lz_extent *whole, const lz_extent *part) {
   const lz_node *node = call->node;
   const lz_bounds *bounds = (const lz_bounds *)lz_node_attrs(node) + dim;
-  if (lz_node_is_fixed(node, node->prim)) return run_from(call, &bounds->start, bounds->step);
+  if (lz_node_is_fixed(node, node->prim)) {
+    lz_value moving_start = input_if_changing(call, &bounds->start);
+    return (run){bounds->start, bounds->step, moving_start, input_if_changing(call, &bounds->step)};
+  }
   lz_value start = call->in[node->operand_count - lz_rank(node->results) + dim].value;
   lz_value last = lz_convert(lz_sub(lz_extent_length(whole), lz_extent_length(part)), lz_dtype_of(start));
   return (run){0, 1, lz_convert(lz_max(lz_min(start, last), lz_const_like(start, 0)), LZ_I32)};
 }
 
+static run run_of_padding(lz_padding_call *call, const lz_padding *padding) {
+  lz_value low = input_if_changing(call, &padding->low),
+           interior = input_if_changing(call, &padding->interior);
+  return (run){padding->low, padding->interior + 1, low, interior ? lz_add(interior, number(call, 1)) : NULL};
+}
+
+static bool moves(run at) { return at.moving_start || at.moving_step; }
+static bool has_steps(run at) { return at.step > 1 || at.moving_step; }
+
 static lz_value start_of(const lz_padding_call *call, run at) {
   return at.moving_start ? at.moving_start : number(call, at.start);
+}
+
+static lz_value step_of(const lz_padding_call *call, run at) {
+  return at.moving_step ? at.moving_step : number(call, at.step);
 }
 
 static void list_whole(const lz_padding_call *call, lz_value x, lz_bounds *out_bounds, lz_value *out_starts) {
@@ -45,8 +59,8 @@ static void read_along(lz_padding_call *call, lz_padded *x, int dim, lz_extent *
   const run at = run_of(call, dim, whole, part);
   const bool is_plain = lz_extent_is_packed(whole) && lz_extent_is_packed(part);
   // A slice that would pass the end is moved back, so one with padding must not be made by an offset.
-  if (!is_plain || (at.moving_start && (at.step > 1 || !lz_extent_is_fixed(part)))) {
-    lz_value distances = lz_mul(lz_extent_positions(part), number(call, at.step));
+  if (!is_plain || (moves(at) && (has_steps(at) || !lz_extent_is_fixed(part)))) {
+    lz_value distances = lz_mul(lz_extent_positions(part), step_of(call, at));
     lz_padded_take(x, dim, lz_add(distances, start_of(call, at)), part);
     return;
   }
@@ -75,11 +89,11 @@ void lz_slice_padded(lz_padding_call *call) {
 // Moves the elements of `dim` to their places in `whole`, and returns which places those are.
 static lz_value spread(lz_padding_call *call, lz_padded *x, int dim, run at, lz_extent *whole) {
   const lz_extent *part = x->extents[dim];
-  lz_value distances = lz_sub(lz_extent_positions(whole), start_of(call, at)), step = number(call, at.step);
-  lz_value positions = at.step == 1 ? distances : lz_div(distances, step);
+  lz_value distances = lz_sub(lz_extent_positions(whole), start_of(call, at)), step = step_of(call, at);
+  lz_value positions = has_steps(at) ? lz_div(distances, step) : distances;
   lz_value is_inside = lz_and(lz_ge(distances, number(call, 0)), lz_lt(positions, lz_extent_length(part)));
-  if (at.step > 1) is_inside = lz_and(is_inside, lz_eq(lz_mul(positions, step), distances));
-  if (at.moving_start || !lz_extent_is_packed(part) || !lz_extent_is_packed(whole)) {
+  if (has_steps(at)) is_inside = lz_and(is_inside, lz_eq(lz_mul(positions, step), distances));
+  if (moves(at) || !lz_extent_is_packed(part) || !lz_extent_is_packed(whole)) {
     lz_padded_take(x, dim, positions, whole);
     return is_inside;
   }
@@ -110,8 +124,8 @@ void lz_pad_padded(lz_padding_call *call) {
   for (int dim = 0; dim < lz_rank(call->node->results) && !call->graph->error; dim++) {
     lz_extent *whole = lz_result_extent(call, dim);
     if (x->extents[dim] == whole) continue;
-    const run at = run_from(call, &given[dim].low, given[dim].interior + 1);
-    if (lz_extent_is_fixed(whole) && lz_extent_is_fixed(x->extents[dim]) && !at.moving_start) {
+    const run at = run_of_padding(call, &given[dim]);
+    if (lz_extent_is_fixed(whole) && lz_extent_is_fixed(x->extents[dim]) && !moves(at)) {
       plain[dim] = given[dim];
     } else {
       is_inside[dim] = spread(call, x, dim, at, whole);
@@ -126,21 +140,21 @@ void lz_slice_update_padded(lz_padding_call *call) {
   lz_bounds bounds[LZ_MAX_RANK];
   lz_value starts[LZ_MAX_RANK], is_inside[LZ_MAX_RANK] = {0};
   list_whole(call, x->value, bounds, starts);
-  bool moves = false, is_partial = false;
+  bool has_starts = false, is_partial = false;
   for (int dim = 0; dim < lz_rank(x->value) && !call->graph->error; dim++) {
     lz_extent *whole = x->extents[dim], *part = update->extents[dim];
     if (part == whole) continue;
     const run at = run_of(call, dim, whole, part);
-    if (!lz_extent_is_fixed(part) || !lz_extent_is_packed(whole) || at.step > 1) {
+    if (!lz_extent_is_fixed(part) || !lz_extent_is_packed(whole) || has_steps(at)) {
       is_inside[dim] = spread(call, update, dim, at, whole);
       continue;
     }
     bounds[dim] = (lz_bounds){at.moving_start ? 0 : at.start, part->size, 1};
     starts[dim] = start_of(call, at);
-    moves |= at.moving_start != NULL;
+    has_starts |= at.moving_start != NULL;
     is_partial = true;
   }
-  lz_value old = is_partial ? lz_slice(x->value, bounds, moves ? starts : NULL) : x->value;
+  lz_value old = is_partial ? lz_slice(x->value, bounds, has_starts ? starts : NULL) : x->value;
   lz_value part = choose(update->value, is_inside, old);
-  call->out->value = is_partial ? lz_slice_update(x->value, part, bounds, moves ? starts : NULL) : part;
+  call->out->value = is_partial ? lz_slice_update(x->value, part, bounds, has_starts ? starts : NULL) : part;
 }

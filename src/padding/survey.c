@@ -44,11 +44,13 @@ static void tie_states(lz_symbols *symbols) {
   }
   for (int i = 0; i < symbols->dims.count; i++) {
     const lz_symbol_use *use = &symbols->uses[dims[i]];
-    if (use->longest >= 0 && use->holder) offer_holder(&symbols->uses[use->longest], use->holder, use->holder_dim);
+    if (use->longest >= 0 && use->holder)
+      offer_holder(&symbols->uses[use->longest], use->holder, use->holder_dim);
   }
 }
 
-void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs, int output_count) {
+void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,
+                       int output_count) {
   for (int i = 0; i < source->nodes.count; i++) {
     const lz_node *node = source->nodes.items[i];
     if (node->prim == LZ_INPUT) survey_input(symbols, node->results);
@@ -60,7 +62,8 @@ void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_val
     }
   }
   for (int i = 0; i < output_count; i++) {
-    for (int dim = 0; dim < lz_rank(outputs[i]); dim++) lz_use_of_dim(symbols, outputs[i], dim)->is_output = true;
+    for (int dim = 0; dim < lz_rank(outputs[i]); dim++)
+      lz_use_of_dim(symbols, outputs[i], dim)->is_output = true;
   }
   lz_symbols_find_products(symbols, source);
   tie_states(symbols);

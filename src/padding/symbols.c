@@ -53,8 +53,8 @@ static lz_extent *extent_of_product(lz_symbols *symbols, const lz_symbol_use *us
   return lz_extent_join(symbols->graph, parts, use->term_count);
 }
 
-// That of its holder, or 0 if it does not suit. Another step's padding is kept, unless this step can use a wider
-// bucket and the change is cheap or lasts.
+// That of its holder, or 0 if it does not suit. Another step's padding is kept, unless this step can use a
+// wider bucket and the change is cheap or lasts.
 static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
   const lz_symbol_use *use = &symbols->uses[symbol];
   if (!use->holder) return 0;
@@ -62,8 +62,9 @@ static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
   const int64_t capacity = use->holder->padding->shape.dims[use->holder_dim];
   // A dimension that was divided has been rounded up, too.
   if (capacity < size || !lz_can_afford(use->costs, size + 1, capacity)) return 0;
-  const bool prefers_bucket = use->longest >= 0 ? lz_bucket(use->costs, size) > lz_narrow_bucket(size)
-                                                : lz_array_is_small(use->holder) && lz_has_wide_bucket(use->costs, size);
+  const bool prefers_bucket = use->longest >= 0
+                                  ? lz_bucket(use->costs, size) > lz_narrow_bucket(size)
+                                  : lz_array_is_small(use->holder) && lz_has_wide_bucket(use->costs, size);
   return prefers_bucket ? 0 : capacity;
 }
 

@@ -44,7 +44,8 @@ typedef struct lz_symbols {
 // The survey's parts. Finds the products among the dimensions of `source`, a graph of the family.
 void lz_symbols_find_products(lz_symbols *symbols, const lz_graph *source);
 // Finds the groups, and what each costs.
-void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs, int output_count);
+void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,
+                           int output_count);
 
 // Gathers what the choice of extents depends on. `varies` must be set.
 void lz_symbols_survey(lz_symbols *symbols, const lz_graph *source, const lz_value *outputs,

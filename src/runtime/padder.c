@@ -94,21 +94,31 @@ static void vote(known_family *family) {
 
 // ---- The decision ----
 
-static bool varies(const lz_family *family, lz_value x) {
-  for (int dim = 0; dim < lz_rank(x); dim++) {
-    if (family->symbols.items[lz_symbol_of_dim(family, x, dim)].varies) return true;
-  }
-  return false;
+static const lz_symbol *symbol_of(const lz_family *family, lz_value x, int dim) {
+  return &family->symbols.items[lz_symbol_of_dim(family, x, dim)];
 }
 
-// A loop over a model's parameters or layers also brings one step with many sizes. But those are few, and
-// padding them would waste memory for good. Such a step works on large arrays, and reads no weights of a
-// fixed shape.
+// As people choose a layer's, apart from the odd vocabulary.
+static bool has_round_sizes(const lz_symbol *symbol) {
+  const int64_t sizes[] = {symbol->earlier[0], symbol->earlier[1], symbol->value};
+  int odd_count = 0;
+  for (int i = 0; i < LZ_COUNT_OF(sizes); i++) odd_count += sizes[i] > 8 && sizes[i] % 8;
+  return odd_count <= 1;
+}
+
+// A loop over a model's parameters or layers also brings one step with several sizes. But those are few, and
+// padding them would waste memory for good. Such a step works on large arrays of round sizes, and reads no
+// weights of a fixed shape.
 static bool may_walk_a_model(const lz_graph *source, const lz_family *family) {
   bool is_large = false;
   for (int i = 0; i < source->nodes.count; i++) {
     lz_value x = source->nodes.items[i]->results;
-    const bool is_changing = varies(family, x);
+    bool is_changing = false;
+    for (int dim = 0; dim < lz_rank(x); dim++) {
+      const lz_symbol *symbol = symbol_of(family, x, dim);
+      if (symbol->varies && !has_round_sizes(symbol)) return false;
+      is_changing |= symbol->varies;
+    }
     if (x->node->prim == LZ_INPUT && lz_count(x) > 1 && !is_changing) return false;
     is_large |= is_changing && lz_count(x) > LZ_SMALL_ARRAY;
   }
@@ -130,11 +140,8 @@ static padded_inputs find_padded_inputs(const lz_plan *plan) {
   return found;
 }
 
-static const lz_symbol *symbol_of(const lz_family *family, lz_value x, int dim) {
-  return &family->symbols.items[lz_symbol_of_dim(family, x, dim)];
-}
-
-// Whether an output is as much longer than `input` as it was in the family's first step, which gave that input.
+// Whether an output is as much longer than `input` as it was in the family's first step, which gave that
+// input.
 static bool continues(const lz_padder *padder, const lz_family *family, const lz_symbol *input) {
   for (int i = 0; i < padder->outputs.count; i++) {
     for (int dim = 0; dim < lz_rank(padder->outputs.items[i]); dim++) {
@@ -149,13 +156,15 @@ static bool has_growing_state(const lz_padder *padder, const lz_family *family) 
   for (int i = 0; i < padder->source.nodes.count; i++) {
     lz_value x = padder->source.nodes.items[i]->results;
     for (int dim = 0; x->node->prim == LZ_INPUT && dim < lz_rank(x); dim++) {
-      if (symbol_of(family, x, dim)->varies && continues(padder, family, symbol_of(family, x, dim))) return true;
+      if (symbol_of(family, x, dim)->varies && continues(padder, family, symbol_of(family, x, dim)))
+        return true;
     }
   }
   return false;
 }
 
-static bool has_changed_enough(const lz_padder *padder, const lz_family *family, padded_inputs inputs, bool is_one_operator) {
+static bool has_changed_enough(const lz_padder *padder, const lz_family *family, padded_inputs inputs,
+                               bool is_one_operator) {
   const int count = family->variant_count;
   if (count < kFewestVariants) return false;
   if (count == LZ_MOST_VARIANTS || inputs.any) return true;
