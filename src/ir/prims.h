@@ -264,9 +264,10 @@ typedef struct lz_collective_attrs {
 // From q, k, v and perhaps a bias, to the output and the log-sum-exp; or from q, k, v, the log-sum-exp, the
 // output's gradient, perhaps a bias, and the output, to the gradients of q, k and v. Dimensions are as for
 // lz_attention, but neighboring query heads may share a key and a value head, and the bias has every query
-// and key.
+// and key. Two int32 vectors may come last, with how many queries and keys each batch entry has. The results
+// are then unspecified for the others.
 typedef struct lz_cudnn_attention_attrs {
-  int64_t is_backward, has_bias, causal;
+  int64_t is_backward, has_bias, has_lengths, causal;
   // For each of q, k and v: whether it lies in memory as [batch, length, heads, width]. So does its gradient,
   // and the output lies as q does.
   int64_t interleaves_heads[3];

@@ -137,7 +137,8 @@ void lz_kernel_rule(lz_node *node) { LZ_REQUIRE(node, node->attr_count > 0); }
 void lz_cudnn_attention_rule(lz_node *node) {
   LZ_REQUIRE(node, (size_t)node->attr_count * sizeof(int64_t) == sizeof(lz_cudnn_attention_attrs));
   const lz_cudnn_attention_attrs *attrs = lz_node_attrs(node);
-  LZ_REQUIRE(node, node->operand_count == (attrs->is_backward ? 6 : 3) + attrs->has_bias);
+  LZ_REQUIRE(node,
+             node->operand_count == (attrs->is_backward ? 6 : 3) + attrs->has_bias + 2 * attrs->has_lengths);
   LZ_REQUIRE(node, node->result_count == (attrs->is_backward ? 3 : 2));
   for (int i = 0; i < 3; i++) LZ_REQUIRE(node, lz_rank(node->operands[i]) == 4);
 }

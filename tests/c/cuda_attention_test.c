@@ -17,6 +17,7 @@ typedef enum mask_kind {
   kBiased,         // Small numbers.
   kLowThroughout,  // Some rows are near -10,000.
   kLowestFloat,    // Some rows have nothing else.
+  kPadding,
   kMaskKinds
 } mask_kind;
 
@@ -88,7 +89,15 @@ static lz_value summed_heads(const example *e, lz_value grad) {
   return lz_sum(lz_reshape(grad, grouped_shape(e)), lz_axis(group_dim(e)));
 }
 
+static lz_value padding_mask(lz_graph *graph, const example *e, lz_dtype wide) {
+  lz_value count = lz_const_int(graph, LZ_I32, 1 + (int64_t)(e->seed % (uint64_t)e->keys));
+  lz_value is_true = lz_lt(lz_iota(graph, LZ_I32, LZ_SHAPE(e->keys), 0), count);
+  lz_value zero = lz_constant(graph, wide, lz_scalar_real(0));
+  return lz_select(lz_reshape(is_true, LZ_SHAPE(1, 1, 1, e->keys)), zero, lz_const_like(zero, -INFINITY));
+}
+
 static lz_value mask_of(lz_graph *graph, const example *e, lz_dtype wide) {
+  if (e->mask == kPadding) return padding_mask(graph, e, wide);
   lz_value x = numbers(graph, e, 10, e->mask_shape), zero = lz_const_like(x, 0);
   lz_value is_usual_row = above(numbers(graph, e, 11, lz_shape_collapse(e->mask_shape, lz_axis(3))), -1);
   lz_value sees = lz_and(above(x, -0.5), is_usual_row);
@@ -209,7 +218,9 @@ static void check_calls(const example *e, const lz_program *program) {
     counts[attrs->is_backward]++;
     const bool repeats = attrs->is_backward && e->shares == kEachRepeatWanted;
     CHECK(lz_dim(node->operands[1], 1) == (repeats ? e->heads : e->heads / e->group));
-    if (e->mask && !e->has_dropout)
+    CHECK(attrs->has_lengths == (e->mask == kPadding && !e->has_dropout));
+    if (attrs->has_lengths) CHECK(!attrs->has_bias);
+    if (e->mask && !e->has_dropout && !attrs->has_lengths)
       CHECK(lz_dim(node->operands[attrs->is_backward ? 5 : 3], 1) == e->mask_shape.dims[1]);
   }
   const int each = e->queries == 1 ? 0 : 1 + e->has_dropout;

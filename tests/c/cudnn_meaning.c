@@ -26,7 +26,10 @@ static lz_value gradient_of(lz_value x, lz_value by_head) {
                     lz_dtype_of(x));
 }
 
-static lz_value scores_of(const lz_cudnn_attention_attrs *attrs, lz_value q, lz_value k, lz_value bias) {
+// `in` starts with q and k, and has the bias and then the lengths at the places given.
+static lz_value scores_of(const lz_cudnn_attention_attrs *attrs, const lz_value *in, int bias_at,
+                          int lengths_at) {
+  lz_value q = in[0], k = in[1], bias = attrs->has_bias ? in[bias_at] : NULL;
   lz_value scores = lz_matmul(floats(q), transposed(for_each_head(k, lz_dim(q, 1))));
   scores = lz_mul(scores, lz_const_like(scores, attrs->scale));
   if (bias) {
@@ -38,12 +41,19 @@ static lz_value scores_of(const lz_cudnn_attention_attrs *attrs, lz_value q, lz_
     lz_value is_safe = lz_le(lz_abs(bias), lz_const_like(bias, 0x1p24));
     scores = lz_add(scores, lz_select(is_safe, bias, lz_const_like(bias, NAN)));
   }
+  if (attrs->has_lengths) {
+    const lz_shape shape = lz_shape_of(scores);
+    CHECK(lz_is_constant(in[lengths_at], (double)lz_dim(q, 2)) && lz_count(in[lengths_at]) == lz_dim(q, 0));
+    lz_value counts = lz_broadcast_along(in[lengths_at + 1], shape, lz_axis(0));
+    scores = lz_select(lz_lt(lz_iota(lz_graph_of(q), LZ_I32, shape, 3), counts), scores,
+                       lz_const_like(scores, -INFINITY));
+  }
   return attrs->causal ? lz_hide_later_keys(scores) : scores;
 }
 
 static void forward(const lz_cudnn_attention_attrs *attrs, const lz_value *in, lz_value *out_results) {
   const lz_dtype dtype = lz_dtype_of(in[0]);
-  lz_value scores = scores_of(attrs, in[0], in[1], attrs->has_bias ? in[3] : NULL);
+  lz_value scores = scores_of(attrs, in, 3, 3 + (int)attrs->has_bias);
   lz_value peak = lz_reduce(LZ_MAX, scores, lz_axis(3)), weights = lz_exp(lz_sub(scores, column(peak)));
   lz_value total = lz_sum(weights, lz_axis(3));
   lz_value mixed = lz_matmul(rounded(weights, dtype), for_each_head(in[2], lz_dim(in[0], 1)));
@@ -56,8 +66,7 @@ static void backward(const lz_cudnn_attention_attrs *attrs, const lz_value *in, 
            output = in[5 + attrs->has_bias];
   const lz_dtype dtype = lz_dtype_of(q);
   CHECK(lz_type_equal(grad->type, q->type) && lz_type_equal(output->type, q->type));
-  lz_value weights =
-      lz_exp(lz_sub(scores_of(attrs, q, k, attrs->has_bias ? in[5] : NULL), column(log_sum_exp)));
+  lz_value weights = lz_exp(lz_sub(scores_of(attrs, in, 5, 6 + (int)attrs->has_bias), column(log_sum_exp)));
   lz_value expected = column(lz_sum(lz_mul(floats(grad), floats(output)), lz_axis(3)));
   lz_value weights_grad = lz_matmul(floats(grad), transposed(for_each_head(v, lz_dim(q, 1))));
   lz_value scores_grad = lz_mul(weights, lz_sub(weights_grad, expected));

@@ -28,7 +28,21 @@ typedef struct mask {
   lz_value is_blind;  // The query sees no key.
   // The shift is so large, as the lowest float is, that the scores vanished when they were added to it.
   lz_value absorbs;
+  lz_value key_count;  // In place of all that, if it hides only the padding.
 } mask;
+
+// From the bias that padding/rules_attention.c gives attention that had none. NULL for any other.
+static lz_value key_count_of(const lz_attention_operands *in) {
+  lz_value is_seen = lz_boolean_mask_of(in->bias);
+  if (!is_seen || is_seen->node->prim != LZ_RESHAPE || lz_count(is_seen) != lz_dim(is_seen, kKeyDim))
+    return NULL;
+  const lz_node *test = is_seen->node->operands[0]->node;
+  if (test->prim != LZ_COMPARE || test->attrs[0] != LZ_LT) return NULL;
+  lz_value places = test->operands[0], count = test->operands[1];
+  const bool is_padding = places->node->prim == LZ_IOTA && lz_rank(places) == 1 &&
+                          lz_dtype_of(places) == LZ_I32 && lz_rank(count) == 0;
+  return is_padding ? count : NULL;
+}
 
 static lz_value along_keys(lz_prim combiner, lz_value x) {
   return as_column(lz_reduce(combiner, x, lz_axis(kKeyDim)));
@@ -148,6 +162,9 @@ static uint64_t *hash_values(const lz_graph *graph) {
 // Made once for all layers and both passes. XLA would simplify the copies in different ways, and keep each.
 static mask mask_of(const attention *self) {
   if (!self->in.bias) return (mask){0};
+  // Dropout needs a bias in any case.
+  lz_value key_count = self->in.dropout.rate ? NULL : key_count_of(&self->in);
+  if (key_count) return (mask){.key_count = key_count};
   pass *shared = self->shared;
   if (!shared->hashes) shared->hashes = hash_values(&self->rewriter->source->graph);
   uint64_t key = shared->hashes[lz_attention_operands_of(self->node, self->node->operands).bias->id];
@@ -183,7 +200,7 @@ static void share_heads(const attention *self, lz_flash *call) {
 
 static lz_flash call_for(const attention *self, lz_value *out_gain) {
   const lz_dtype dtype = (lz_dtype)self->attrs.given_dtype;
-  lz_flash call = {&self->shared->lowering, .causal = self->attrs.causal,
+  lz_flash call = {&self->shared->lowering, .key_count = self->level.key_count, .causal = self->attrs.causal,
                    .trains = self->in.grad || self->rewriter->uses[self->node->results[1].id]};
   *out_gain = gain_of(self, &call.scale);
   call.q = zero_where(self->level.absorbs, lz_convert(times(self->in.q, *out_gain), dtype));

@@ -98,9 +98,10 @@ static bool interleaves_heads(lz_value x) {
 
 // ---- Calls ----
 
-// Fills in the first three operands. NULL if it is refused.
+// Fills in the first three operands, and may add two. NULL if it is refused.
 static lz_value add_call(const lz_flash *call, bool is_backward, lz_value *operands, int operand_count) {
-  lz_cudnn_attention_attrs attrs = {is_backward, call->bias != NULL, call->causal, .scale = call->scale};
+  lz_cudnn_attention_attrs attrs = {is_backward, call->bias != NULL, call->key_count != NULL, call->causal,
+                                    .scale = call->scale};
   const lz_value given[] = {call->q, call->k, call->v};
   lz_type types[3];
   for (int i = 0; i < 3; i++) {
@@ -110,6 +111,11 @@ static lz_value add_call(const lz_flash *call, bool is_backward, lz_value *opera
   }
   if (!is_backward) types[1] = lz_type_make(LZ_F32, lz_shape_from(types[0].shape.dims, 3));
   lz_graph *graph = lz_graph_of(call->q);
+  if (call->key_count) {
+    const lz_shape batch = LZ_SHAPE(lz_dim(call->q, kBatchDim));
+    operands[operand_count++] = lz_broadcast(lz_const_int(graph, LZ_I32, padded_queries(call)), batch);
+    operands[operand_count++] = lz_broadcast(call->key_count, batch);
+  }
   lz_value results = lz_graph_add(graph, &(lz_node_spec){LZ_CUDNN_ATTENTION, operands, operand_count,
                                                          LZ_ATTRS(attrs), types, is_backward ? 3 : 2});
   const lz_lowering *lowering = call->lowering;
@@ -118,8 +124,8 @@ static lz_value add_call(const lz_flash *call, bool is_backward, lz_value *opera
 }
 
 bool lz_flash_forward(const lz_flash *call, lz_value *out_output, lz_value *out_log_sum_exp) {
-  lz_value operands[4] = {[3] = call->bias ? whole_bias(call) : NULL};
-  lz_value results = add_call(call, /*is_backward=*/false, operands, LZ_COUNT_OF(operands) - !call->bias);
+  lz_value operands[6] = {[3] = call->bias ? whole_bias(call) : NULL};
+  lz_value results = add_call(call, /*is_backward=*/false, operands, call->bias ? 4 : 3);
   if (!results) return false;
   *out_output = shortened(results, call->q);
   *out_log_sum_exp = shortened(results + 1, call->q);
@@ -129,7 +135,7 @@ bool lz_flash_forward(const lz_flash *call, lz_value *out_output, lz_value *out_
 bool lz_flash_backward(const lz_flash *call, lz_value grad, lz_value output, lz_value log_sum_exp,
                        lz_value *out_grads) {
   const int64_t queries = padded_queries(call);
-  lz_value operands[7] = {[3] = lengthened(log_sum_exp, queries), lengthened(grad, queries)};
+  lz_value operands[9] = {[3] = lengthened(log_sum_exp, queries), lengthened(grad, queries)};
   int count = 5;
   if (call->bias) operands[count++] = whole_bias(call);
   operands[count++] = lengthened(output, queries);

@@ -9,7 +9,8 @@
 typedef struct lz_flash {
   const lz_lowering *lowering;
   lz_value q, k, v;
-  lz_value bias;  // May be NULL. No lower than lz_flash_lowest_bias.
+  lz_value bias;       // May be NULL. No lower than lz_flash_lowest_bias.
+  lz_value key_count;  // May be NULL. An int32 of rank 0, from 1 up. The later keys are padding.
   double scale;
   bool causal;
   bool trains;  // Whether it is a backward call, or one may follow.

@@ -3,7 +3,7 @@
 
 #include "backends/xla/stablehlo/writer.h"
 
-enum { kMostOperands = 7, kMostResults = 4 };
+enum { kMostOperands = 9, kMostResults = 4 };
 
 // One of the products that the kernel fuses. Batch and heads come first in both factors.
 typedef struct product {
@@ -17,6 +17,8 @@ static const product kBackward[] = {{"bmm1_grad_gemm1", 2, 2},
                                     {"bmm2_grad_gemm1", 2, 2},
                                     {"bmm2_grad_gemm2", 3, 3}};
 
+static const char *const kMaskTypes[2][2] = {{"NO_MASK", "CAUSAL"}, {"PADDING", "PADDING_CAUSAL"}};
+
 // Quotes are apostrophes here, and are escaped as it is written.
 static lz_text options_of(const lz_node *node, bool is_deterministic) {
   const lz_cudnn_attention_attrs *attrs = lz_node_attrs(node);
@@ -28,7 +30,7 @@ static lz_text options_of(const lz_node *node, bool is_deterministic) {
               "'tuning_knobs': {'17': 1, '24': 0}}, ");
   // As a whole number, since a decimal point would follow the locale.
   lz_text_add(&json, "'fmha_scale': %.0fe-17, 'mask_type': '%s', ", attrs->scale * 1e17,
-              attrs->causal ? "CAUSAL" : "NO_MASK");
+              kMaskTypes[attrs->has_lengths][attrs->causal]);
   // XLA sets this itself, but only on the first of equal calls, and then finds no graph for the others.
   if (attrs->is_backward && is_deterministic) lz_text_add(&json, "'force_deterministic': true, ");
   const product *products = attrs->is_backward ? kBackward : kForward;
@@ -50,12 +52,12 @@ static lz_text options_of(const lz_node *node, bool is_deterministic) {
 
 // Each letter of `like` says whether that value lies in memory as q, k or v does. Any other is row-major.
 static void write_layouts(lz_writer *writer, const lz_node *node, const char *name, const lz_ssa *values,
-                          const char *like) {
+                          int count, const char *like) {
   static const char *const kRowMajor[] = {[1] = "[0]", [3] = "[2, 1, 0]", [4] = "[3, 2, 1, 0]"};
   static const char kOperands[] = "qkv";
   const lz_cudnn_attention_attrs *attrs = lz_node_attrs(node);
   LZ_WRITE(writer, ", %s = [", name);
-  for (int i = 0; like[i]; i++) {
+  for (int i = 0; i < count; i++) {
     const char *operand = strchr(kOperands, like[i]);
     int rank = values[i].type.shape.rank;
     LZ_WRITE(writer, "%sdense<%s> : tensor<%dxindex>", i ? ", " : "",
@@ -81,10 +83,11 @@ void lz_write_cudnn_attention(lz_writer *writer, const lz_node *node) {
   for (int i = 0; i < json.count; i++) LZ_WRITE(writer, json.items[i] == '\'' ? "\\22" : "%c", json.items[i]);
   free(json.items);
   LZ_WRITE(writer, "\"");
-  static const char *const kOperandsLike[2][2] = {{"qkv", "qkv-"}, {"qkv-qq", "qkv-q-q"}};
-  write_layouts(writer, node, "operand_layouts", operands,
+  static const char *const kOperandsLike[2][2] = {{"qkv--", "qkv---"}, {"qkv-qq--", "qkv-q-q--"}};
+  write_layouts(writer, node, "operand_layouts", operands, op.operand_count,
                 kOperandsLike[attrs->is_backward][attrs->has_bias]);
-  write_layouts(writer, node, "result_layouts", results, attrs->is_backward ? "qkv-" : "q--");
+  write_layouts(writer, node, "result_layouts", results, op.result_count,
+                attrs->is_backward ? "qkv-" : "q--");
   LZ_WRITE(writer, "}");
   lz_write_end(writer, &op);
 }
