@@ -5,7 +5,6 @@
 
 #include "base/names.h"
 #include "base/precision.h"
-#include "padding/pad.h"
 
 #define INFO(NAME, ...) {__VA_ARGS__},
 const lz_change_info lz_changes[LZ_CHANGE_COUNT] = {LZ_CHANGES(INFO)};
@@ -312,6 +311,11 @@ static lz_change boundary_change(const lz_outline *now, const lz_outline *before
     return change;
   }
   bool is_precision = lz_numerics_code(a->numerics) != lz_numerics_code(b->numerics);
+  if (!is_precision && (now->is_padded || before->is_padded)) {
+    lz_change change = {LZ_CHANGE_PADDING, lz_name_intern("")};
+    lz_text_add(&change.what, "it is padded in another way");
+    return change;
+  }
   lz_change change = {is_precision ? LZ_CHANGE_PRECISION : LZ_CHANGE_NEW, lz_name_intern("")};
   lz_text_add(&change.what, is_precision
                                 ? "the precision of float32 products, or determinism, is set otherwise"
@@ -339,36 +343,4 @@ lz_change lz_outline_compare(const lz_outline *now, const lz_outline *before) {
   lz_change change = call_change(now, before, call, nodes);
   if (!has_same_ops) lz_text_add(&change.what, "; later operators differ too");
   return change;
-}
-
-// ---- Padding ----
-
-static bool is_of_numbers(lz_change_kind kind) {
-  return kind == LZ_CHANGE_SHAPE || kind == LZ_CHANGE_SLICE || kind == LZ_CHANGE_CONSTANT;
-}
-
-void lz_change_add_padding(lz_change *change, const lz_plan *padded) {
-  if (is_of_numbers(change->kind)) change->kind = LZ_CHANGE_PADDING;
-  lz_text_add(&change->what, "; the sizes that change are inputs");
-  for (int i = 0; i < padded->parameters.count; i++) {
-    lz_value input = padded->parameters.items[i]->results;
-    if (input->node->prim != LZ_INPUT || !padded->padded->input_paddings.items[input->id]) continue;
-    lz_text_add(&change->what, ", with ");
-    add_type(&change->what, &input->node->bound.array->type);
-    lz_text_add(&change->what, " padded to %s", LZ_SHOW(lz_shape_of(input)));
-    return;
-  }
-}
-
-void lz_change_add_obstacle(lz_change *change, const lz_outline *outline, const lz_plan *exact) {
-  if (!is_of_numbers(change->kind)) return;
-  int index = 0;
-  while (exact->nodes.items[index] != exact->obstacle) index++;
-  const lz_outline_call *call = &outline->calls.items[lz_outline_call_of(outline, index)];
-  change->kind = LZ_CHANGE_OBSTACLE;
-  if (*call->line) change->line = call->line;
-  lz_text_add(
-      &change->what,
-      "; the step keeps its exact sizes, because aten::%s cannot be padded along a dimension that changes",
-      call->op);
 }

@@ -7,10 +7,7 @@
 // X(NAME, name, whether it can go on without end, what to do)
 #define LZ_CHANGES(X) \
   X(NEW, "new", false, "Nothing, unless it keeps happening: each kind of step compiles once.") \
-  X(SHAPE, "shape", true, \
-    "Nothing if it stops at the third size, from which on sizes are inputs. Otherwise the step's operators " \
-    "change with its sizes, as in a Python loop over a dimension: use one operator for the whole " \
-    "dimension.") \
+  X(SHAPE, "shape", true, "Keep to a few shapes: pad to fixed or bucketed sizes and mask.") \
   X(PADDING, "padding", false, "Nothing: this program serves every size that fits its padding.") \
   X(OBSTACLE, "exact", true, \
     "Give that operator a few fixed sizes, or make it a step of its own with torch_xla.sync() before and " \
@@ -18,8 +15,7 @@
   X(LAYOUT, "layout", false, "Nothing if it happens once. Otherwise give the tensor one shape and layout.") \
   X(DTYPE, "dtype", false, "Convert the tensor to one dtype before it reaches the device.") \
   X(SLICE, "window", true, \
-    "Nothing if it stops at the third size. Otherwise keep the slice's size fixed, or compute on the whole " \
-    "tensor and choose with a mask and torch.where.") \
+    "Keep the slice's size fixed, or compute on the whole tensor and choose with a mask and torch.where.") \
   X(MOTION, "motion", false, "Nothing: from now on its bounds are inputs of the program.") \
   X(CONSTANT, "constant", true, "Pass the number as a tensor on the device, or keep to a few values.") \
   X(ARGUMENT, "argument", true, \
@@ -52,17 +48,16 @@ extern const lz_change_info lz_changes[LZ_CHANGE_COUNT];
 
 typedef struct lz_change {
   lz_change_kind kind;
-  const char *line;  // Interned. Empty if it is not known, or if the change is in where the step ends.
-  lz_text what;      // The caller's to free.
+  const char *line;     // Interned. Empty if it is not known, or if the change is in where the step ends.
+  lz_text what;         // The caller's to free.
+  lz_change_info info;  // Its kind's, unless padding changes that. Set by lz_change_add_sizing.
 } lz_change;
 
 // 0 if the two have little to do with each other. Otherwise, the larger the nearer.
 int64_t lz_outline_nearness(const lz_outline *now, const lz_outline *before);
 // The first change, which is usually the cause of the others. `before` may be NULL.
 lz_change lz_outline_compare(const lz_outline *now, const lz_outline *before);
-// Says how far a padded plan's program reaches.
-void lz_change_add_padding(lz_change *change, const lz_plan *padded);
-// Says which call kept the plan at its exact sizes.
-void lz_change_add_obstacle(lz_change *change, const lz_outline *outline, const lz_plan *exact);
+// Adds what padding has to do with it, and so which advice fits. `plan` is the one that is compiled.
+void lz_change_add_sizing(lz_change *change, const lz_outline *outline, const lz_plan *plan);
 
 #endif  // LZ_DIAGNOSTICS_CHANGE_H_

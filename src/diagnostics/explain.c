@@ -49,12 +49,11 @@ static const lz_explanation *find_nearest(const lz_outline *outline) {
 }
 
 static lz_explanation *explain(const lz_plan *plan, lz_history *history, bool compile_is_slow) {
-  const lz_plan *exact = plan->exact ? plan->exact : plan;
   lz_explanation *self = lz_alloc(sizeof(lz_explanation));
   self->references = 1 + compile_is_slow;
   self->start_ns = lz_now_ns();
   self->last_run = run_count;
-  lz_outline_init(&self->outline, exact, history);
+  lz_outline_init(&self->outline, plan, history);
   self->call_count = self->outline.calls.count;
   self->family = lz_storm_family(&self->outline);
   history->false_alarms = history->new_call_count = 0;
@@ -65,11 +64,7 @@ static lz_explanation *explain(const lz_plan *plan, lz_history *history, bool co
   const lz_explanation *nearest = find_nearest(&self->outline);
   self->nearest_number = nearest ? nearest->number : 0;
   self->change = lz_outline_compare(&self->outline, nearest ? &nearest->outline : NULL);
-  if (plan->pads_sizes) {
-    lz_change_add_padding(&self->change, plan);
-  } else if (exact->obstacle) {
-    lz_change_add_obstacle(&self->change, &self->outline, exact);
-  }
+  lz_change_add_sizing(&self->change, &self->outline, plan);
   LZ_PUSH(live, self);
   pthread_mutex_unlock(&mutex);
 
@@ -127,7 +122,7 @@ static void add_summary(lz_text *text, const lz_explanation *self) {
 }
 
 static bool is_storm(const lz_explanation *self, const char *line) {
-  if (self->was_on_disk || !lz_changes[self->change.kind].is_unbounded) return false;
+  if (self->was_on_disk || !self->change.info.is_unbounded) return false;
   pthread_mutex_lock(&mutex);
   bool is_due = lz_storm_add(self->family, line, run_count);
   pthread_mutex_unlock(&mutex);
@@ -148,7 +143,7 @@ static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut
   static const char *const kCauses[] = {
       "a marker or an optimizer", "a read",          "a cap on its size", "a collective",
       "a marker or an optimizer", "an early launch", "eager mode"};
-  const lz_change_info *info = &lz_changes[self->change.kind];
+  const lz_change_info *info = &self->change.info;
   const char *line = *self->change.line ? self->change.line : cut_line;
   int64_t end_ns = self->end_ns ? self->end_ns : lz_now_ns();
   lz_text summary = {0}, detail = {0};

@@ -20,7 +20,9 @@ static void add_call(lz_outline *outline, const char *op, const char *line, int 
 }
 
 void lz_outline_init(lz_outline *outline, const lz_plan *plan, const lz_history *history) {
-  *outline = (lz_outline){lz_plan_to_program(plan), lz_plan_skeleton_hash(plan)};
+  const bool is_padded = plan->exact != NULL;
+  if (is_padded) plan = plan->exact;
+  *outline = (lz_outline){lz_plan_to_program(plan), lz_plan_skeleton_hash(plan), is_padded};
   int node = 0;
   for (int i = 0; i < history->calls.count; i++) {
     const lz_recorded_call *call = &history->calls.items[i];

@@ -17,6 +17,7 @@ enum { LZ_OUTLINE_BINS = 1024 };
 typedef struct lz_outline {
   lz_program *program;  // At exact sizes.
   uint64_t skeleton_hash;
+  bool is_padded;
   LZ_LIST(lz_outline_call) calls;  // At least one. Calls whose results were not needed are left out.
   int op_counts[LZ_OUTLINE_BINS];  // By a hash of the name.
 } lz_outline;

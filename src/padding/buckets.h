@@ -14,11 +14,19 @@ typedef struct lz_costs {
   double bytes[LZ_MOST_DEGREE + 1];  // Of its inputs and outputs.
 } lz_costs;
 
+// Whether to keep to a capacity that it has or is given.
 bool lz_can_afford(const lz_costs *costs, int64_t size, int64_t capacity);
 // In the series with the most buckets.
 int64_t lz_narrow_bucket(int64_t size);
 // Whether it can afford the series with the fewest buckets.
 bool lz_has_wide_bucket(const lz_costs *costs, int64_t size);
-int64_t lz_bucket(const lz_costs *costs, int64_t size);
+
+// Zero is empty.
+typedef uint64_t lz_bucket_set;
+
+// Does nothing for a capacity that is no bucket.
+void lz_bucket_set_add(lz_bucket_set *set, int64_t capacity);
+// One of those used before, if any suits.
+int64_t lz_bucket(const lz_costs *costs, int64_t size, lz_bucket_set used);
 
 #endif  // LZ_PADDING_BUCKETS_H_

@@ -52,11 +52,11 @@ static void find_groups(lz_symbols *symbols, const lz_graph *source) {
 
 // ---- Costs ----
 
-// The groups whose sizes a cost is proportional to, each to some power.
+// What a cost is proportional to: the sizes of some groups, to a power in all. Each of them is charged as if
+// the others grew as it does, so that two wide buckets never multiply into more than either can afford.
 typedef struct monomial {
-  int count;
+  int count, degree;
   lz_costs *groups[LZ_MAX_RANK + 1];
-  int degrees[LZ_MAX_RANK + 1];
 } monomial;
 
 static int degree_of(const lz_symbols *symbols, int symbol) {
@@ -72,15 +72,12 @@ static void multiply(const lz_symbols *symbols, monomial *product, lz_value x, i
   if (!symbols->uses[symbol].varies) return;
   int at = 0;
   while (at < product->count && product->groups[at] != symbols->uses[symbol].costs) at++;
-  if (at == product->count) {
-    product->groups[product->count] = symbols->uses[symbol].costs;
-    product->degrees[product->count++] = 0;
-  }
-  product->degrees[at] = (int)lz_min64(product->degrees[at] + degree_of(symbols, symbol), LZ_MOST_DEGREE);
+  if (at == product->count) product->groups[product->count++] = symbols->uses[symbol].costs;
+  product->degree = (int)lz_min64(product->degree + degree_of(symbols, symbol), LZ_MOST_DEGREE);
 }
 
 static void size_of(const lz_symbols *symbols, lz_value x, monomial *out_size) {
-  out_size->count = 0;
+  out_size->count = out_size->degree = 0;
   for (int dim = 0; dim < lz_rank(x); dim++) multiply(symbols, out_size, x, dim);
 }
 
@@ -99,9 +96,9 @@ static void work_of(const lz_symbols *symbols, const lz_node *node, monomial *ou
 static void charge(const monomial *product, double work, double bytes) {
   for (int i = 0; i < product->count; i++) {
     lz_costs *costs = product->groups[i];
-    costs->work[product->degrees[i]] += work;
+    costs->work[product->degree] += work;
     costs->work[0] -= work;
-    costs->bytes[product->degrees[i]] += bytes;
+    costs->bytes[product->degree] += bytes;
   }
 }
 

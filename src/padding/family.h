@@ -6,11 +6,13 @@
 #define LZ_PADDING_FAMILY_H_
 
 #include "ir/graph.h"
+#include "padding/buckets.h"
 
 typedef struct lz_symbol {
   int64_t value;       // In the latest step.
   int64_t earlier[2];  // In the family's first two different steps.
   bool varies;
+  lz_bucket_set buckets;  // Those that it has been padded to.
   // Until it varies: the value that it usually has, and the one exception that it was allowed.
   int64_t usual, exception;
   int64_t seen_in;  // The visit that last gave it its value.

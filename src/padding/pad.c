@@ -199,7 +199,7 @@ static void keep_short_dims_exact(pass *self, const lz_graph *source) {
   }
 }
 
-void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_count, const lz_family *family,
+void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_count, lz_family *family,
                   lz_pad_mode mode, lz_padded_graph *out_padded) {
   lz_graph *graph = &out_padded->graph;
   lz_graph_reset(graph);
@@ -232,6 +232,11 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   if (!graph->error && (!out_padded->refused || mode == LZ_PAD_ALL))
     add_outputs(&self, outputs, output_count);
   if (graph->error) out_padded->refused = node;
+  for (int i = 0; i < self.symbols.dims.count && !out_padded->refused; i++) {
+    const int symbol = self.symbols.dims.items[i];
+    const lz_extent *extent = self.symbols.uses[symbol].extent;
+    if (extent) lz_bucket_set_add(&family->symbols.items[symbol].buckets, extent->capacity);
+  }
   free(self.symbols.uses);
   free(self.symbols.dims.items);
   free(self.mapped);

@@ -29,8 +29,8 @@ typedef struct lz_padded_graph {
 // Whether a composite node must be replaced by its plain form before its family sees it.
 bool lz_pads_only_plain_form(const lz_node *node);
 
-// `source` is what the family was last visited with.
-void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_count, const lz_family *family,
+// `source` is what the family was last visited with. The family remembers the buckets.
+void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_count, lz_family *family,
                   lz_pad_mode mode, lz_padded_graph *out_padded);
 void lz_padded_graph_release(lz_padded_graph *padded);
 

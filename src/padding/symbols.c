@@ -53,6 +53,11 @@ static lz_extent *extent_of_product(lz_symbols *symbols, const lz_symbol_use *us
   return lz_extent_join(symbols->graph, parts, use->term_count);
 }
 
+static int64_t bucket_of(const lz_symbols *symbols, int symbol) {
+  const lz_symbol *seen = &symbols->family->symbols.items[symbol];
+  return lz_bucket(symbols->uses[symbol].costs, seen->value, seen->buckets);
+}
+
 // That of its holder, or 0 if it does not suit. Another step's padding is kept, unless this step can use a
 // wider bucket and the change is cheap or lasts.
 static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
@@ -63,7 +68,7 @@ static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
   // A dimension that was divided has been rounded up, too.
   if (capacity < size || !lz_can_afford(use->costs, size + 1, capacity)) return 0;
   const bool prefers_bucket = use->longest >= 0
-                                  ? lz_bucket(use->costs, size) > lz_narrow_bucket(size)
+                                  ? bucket_of(symbols, symbol) > lz_narrow_bucket(size)
                                   : lz_array_is_small(use->holder) && lz_has_wide_bucket(use->costs, size);
   return prefers_bucket ? 0 : capacity;
 }
@@ -98,8 +103,7 @@ static lz_extent *choose_extent(lz_symbols *symbols, int symbol, lz_extent *offe
     capacity =
         offered && !lz_extent_is_fixed(offered) ? offered->capacity : related_capacity(symbols, symbol);
   }
-  return with_capacity(symbols, symbol,
-                       capacity ? capacity : lz_bucket(use->costs, lz_symbol_value(symbols, leader)));
+  return with_capacity(symbols, symbol, capacity ? capacity : bucket_of(symbols, leader));
 }
 
 lz_extent *lz_symbol_extent(lz_symbols *symbols, int symbol, lz_extent *offered) {

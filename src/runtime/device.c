@@ -86,7 +86,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       return status;
     }
     job = lz_step_commit(chosen, recording, only, flags, compiled);
-    if (chosen->pads_sizes) lz_counter_add("PaddedStep", 1);
+    if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = cause == LZ_CUT_EARLY;
     device->step_count += !job->is_early;

@@ -1,6 +1,5 @@
 #include "runtime/padder.h"
 
-#include <stdio.h>  // DEBUG
 #include <stdlib.h>
 
 enum { kMostFamilies = 256 };
@@ -175,7 +174,7 @@ static bool has_changed_enough(const lz_padder *padder, const lz_family *family,
 // ---- The plan ----
 
 // False if it cannot be made.
-static bool make_plan(lz_padder *padder, lz_plan *exact, const lz_family *family, lz_pad_mode mode) {
+static bool make_plan(lz_padder *padder, lz_plan *exact, lz_family *family, lz_pad_mode mode) {
   lz_padded_graph *padded = &padder->padded;
   lz_pad_graph(&padder->source, padder->outputs.items, padder->outputs.count, family, mode, padded);
   if (padded->refused && (mode != LZ_PAD_ALL || padded->graph.error)) {
@@ -183,9 +182,6 @@ static bool make_plan(lz_padder *padder, lz_plan *exact, const lz_family *family
     while (padder->source.nodes.items[at] != padded->refused) at++;
     exact->obstacle = padder->origins.items[at];
     if (padded->graph.error) lz_counter_add("PaddingFailure", 1);
-    if (padded->graph.error)
-      fprintf(stderr, "PADFAIL %s: %s\n", lz_prims[padded->refused->prim].name,
-              lz_status_message(padded->graph.error));  // DEBUG
     return false;
   }
   lz_plan *plan = &padder->plan;
@@ -199,7 +195,6 @@ static bool make_plan(lz_padder *padder, lz_plan *exact, const lz_family *family
   lz_plan_finish(plan, exact->may_donate);
   plan->exact = exact;
   plan->padded = padded;
-  plan->pads_sizes = mode != LZ_PAD_NOTHING;
   return true;
 }
 
@@ -208,22 +203,32 @@ static bool has_settled(const known_family *family, const lz_plan *exact, const 
          lz_plan_work(padded) >= kWasteToSettle * lz_plan_work(exact);
 }
 
+static lz_sizing choose_sizing(lz_padder *padder, lz_plan *exact, known_family *family, padded_inputs inputs,
+                               bool is_one_operator) {
+  const bool pads_all = padder->policy == LZ_PADDING_ALWAYS;
+  if (!pads_all && !has_changed_enough(padder, &family->seen, inputs, is_one_operator))
+    return family->seen.variant_count == 1 ? LZ_SIZING_FIRST : LZ_SIZING_WATCHED;
+  if (!make_plan(padder, exact, &family->seen, pads_all ? LZ_PAD_ALL : LZ_PAD_CHANGING))
+    return LZ_SIZING_REFUSED;
+  padder->has_padded = !pads_all;
+  return has_settled(family, exact, &padder->plan) ? LZ_SIZING_EXACT : LZ_SIZING_PADDED;
+}
+
 const lz_plan *lz_padder_plan(lz_padder *padder, lz_plan *exact, bool is_compiled, bool is_one_operator) {
   const padded_inputs inputs = find_padded_inputs(exact);
-  const bool pads_all = padder->policy == LZ_PADDING_ALWAYS;
-  if (padder->policy == LZ_PADDING_NEVER || (is_compiled && !inputs.any && !pads_all)) return NULL;
+  if (padder->policy == LZ_PADDING_ALWAYS) {
+    lz_padder_forget(padder);
+  } else if (padder->policy == LZ_PADDING_NEVER || (is_compiled && !inputs.any)) {
+    return NULL;
+  }
   copy_source(padder, exact);
   if (padder->source.error) return NULL;
-  if (pads_all) lz_padder_forget(padder);
   known_family *family = find_family(padder);
   lz_family_visit(&family->seen, &padder->source);
   vote(family);
   if (family->has_failed) return NULL;
-  if ((pads_all || has_changed_enough(padder, &family->seen, inputs, is_one_operator)) &&
-      make_plan(padder, exact, &family->seen, pads_all ? LZ_PAD_ALL : LZ_PAD_CHANGING) &&
-      !has_settled(family, exact, &padder->plan)) {
-    padder->has_padded = !pads_all;
-    return &padder->plan;
-  }
-  return inputs.large && make_plan(padder, exact, &family->seen, LZ_PAD_NOTHING) ? &padder->plan : NULL;
+  exact->sizing = choose_sizing(padder, exact, family, inputs, is_one_operator);
+  const bool has_plan = exact->sizing == LZ_SIZING_PADDED ||
+                        (inputs.large && make_plan(padder, exact, &family->seen, LZ_PAD_NOTHING));
+  return has_plan ? &padder->plan : NULL;
 }

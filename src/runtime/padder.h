@@ -24,9 +24,9 @@ typedef struct lz_padder {
 void lz_padder_init(lz_padder *padder);
 void lz_padder_forget(lz_padder *padder);
 
-// Returns the padder's own plan, which lasts until the next call, or NULL if `exact` is to be run. That then
-// says which node was the obstacle, if one was. `is_compiled` is whether it has an executable, and
-// `is_one_operator` whether each operator is made a step.
+// Returns the padder's own plan, which lasts until the next call, or NULL if `exact` is to be run. Sets its
+// sizing. `is_compiled` is whether it has an executable, and `is_one_operator` whether each operator is made
+// a step.
 const lz_plan *lz_padder_plan(lz_padder *padder, lz_plan *exact, bool is_compiled, bool is_one_operator);
 // The latest padded plan did not compile, so its family stays exact.
 void lz_padder_give_up(lz_padder *padder);

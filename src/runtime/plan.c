@@ -7,7 +7,7 @@ static lz_plan_value *info(const lz_plan *plan, lz_value value) { return &plan->
 void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_numerics numerics) {
   plan->graph = graph;
   plan->numerics = numerics;
-  plan->obstacle = NULL;
+  plan->sizing = LZ_SIZING_EXACT;
   plan->nodes.count = plan->parameters.count = plan->outputs.count = plan->pins.count = plan->donated.count =
       0;
   LZ_RESERVE(plan->values, graph->value_count);

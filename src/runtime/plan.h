@@ -13,6 +13,15 @@ typedef struct lz_plan_value {
   int output;     // If wanted.
 } lz_plan_value;
 
+// Why a step has the sizes that it has.
+typedef enum lz_sizing {
+  LZ_SIZING_EXACT,    // Padding is off, is not worth it, or does not apply.
+  LZ_SIZING_FIRST,    // No step of its family has had other sizes.
+  LZ_SIZING_WATCHED,  // They have not yet changed enough.
+  LZ_SIZING_REFUSED,
+  LZ_SIZING_PADDED,
+} lz_sizing;
+
 // Zero is an empty plan. It keeps its memory from step to step.
 typedef struct lz_plan {
   const lz_graph *graph;
@@ -28,13 +37,12 @@ typedef struct lz_plan {
   lz_hash128 hash;
   bool may_donate;
 
-  // Set by the padder (runtime/padder.h). In a plan that it leaves exact: the node that it could not pad, if
-  // any.
-  const lz_node *obstacle;
-  // In one of its own: the plan that it stands for, and whether it makes any number an input.
+  // Set by the padder (runtime/padder.h).
+  lz_sizing sizing;
+  const lz_node *obstacle;  // For LZ_SIZING_REFUSED.
+  // In a plan of the padder's own: the one that it stands for, and how its arrays lie.
   const struct lz_plan *exact;
   const struct lz_padded_graph *padded;
-  bool pads_sizes;
 } lz_plan;
 
 // The graph must not grow between these.

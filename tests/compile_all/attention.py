@@ -1,5 +1,6 @@
 """Attention with its gradients, in each form that a GPU gives it."""
 
+import dataclasses
 import functools
 
 import torch
@@ -34,6 +35,12 @@ def _deterministically(case):
         torch.use_deterministic_algorithms(False)
 
 
+def _at_changing_lengths(case):
+    """The third program is padded."""
+    for less in 9, 5, 2:
+        _attend(dataclasses.replace(case, queries=case.queries - less, keys=case.keys - 2 * less))
+
+
 def _by_the_operator():
     """Only a GPU's attention is routed to it, but a script may call it anywhere."""
     x = torch.randn(1, 2, 8, 8, dtype=torch.bfloat16).to("xla").requires_grad_()
@@ -47,6 +54,7 @@ def tasks():
     for how, run, names in (
         ("in two steps", _in_two_steps, ["lowest float", "dropout with a mask"]),
         ("without gradients", _infer, ["repeated", "cached keys", "very low with half a tile"]),
+        ("at changing lengths", _at_changing_lengths, ["plain", "grouped", "repeated", "dropout"]),
         ("deterministically", _deterministically, ["grouped", "dropout with a mask"]),
     ):
         found |= {f"{name}, {how}": functools.partial(run, CASES[name]) for name in names}

@@ -61,7 +61,35 @@ def test_a_new_shape_is_blamed_on_the_line_that_reads_it():
     site = explain(step, (xla(211), xla(3, 211)), (xla(211), xla(4, 211)))
     assert (site.name, site.line) == ("shape", line_of(step, "cosh"))
     assert "aten::cosh reads float32[4, 211], which was float32[3, 211]" in site.explanation
-    assert "pad to fixed" in site.advice
+    assert site.advice.startswith("Nothing: if it goes on changing")
+
+
+def test_a_padded_program_says_how_far_it_reaches():
+    def step(x):
+        return x.cosh().sum()
+
+    site = explain(step, *([xla(size, 211)] for size in (3, 4, 5)))
+    assert (site.name, site.line) == ("padding", line_of(step, "cosh"))
+    assert "float32[5, 211] padded to [256, 211]" in site.explanation and site.advice.startswith("Nothing")
+
+
+def test_an_operator_that_cannot_be_padded_is_named_with_its_line():
+    def step(x):
+        y = x.cosh()
+        z = torch.fft.rfft(y)
+        return z.abs()
+
+    site = explain(step, *([xla(2, size)] for size in range(20, 29)))
+    assert (site.name, site.line) == ("exact", line_of(step, "rfft"))
+    assert "keeps its exact sizes, because aten::_fft_r2c cannot be padded" in site.explanation
+
+
+def test_operators_that_change_with_the_size_get_advice_about_loops():
+    def step(x):
+        return torch.stack([row.cosh() for row in x])
+
+    site = explain(step, *([xla(size, 211)] for size in (3, 4, 5, 6)))
+    assert "loop" in site.advice and "drop_last" not in site.advice
 
 
 def test_a_new_dtype():
@@ -128,11 +156,11 @@ def test_a_write_that_begins_to_move_needs_no_fix():
     assert (site.name, site.line) == ("motion", line_of(step, "log1p"))
 
 
-def test_a_window_that_compiles_for_each_size_is_shown():
+def test_a_slice_of_a_new_size_is_shown():
     def step(x, end):
         return x[:, 1:end].amax()
 
-    site = explain(step, *((xla(2, 225), end) for end in (5, 7, 9, 11)))
+    site = explain(step, *((xla(2, 225), end) for end in (5, 11)))
     assert (site.name, site.line) == ("window", line_of(step, "amax"))
     assert "reads [:, 1:11] of float32[2, 225], which was [:, 1:" in site.explanation
 
@@ -172,12 +200,12 @@ def test_debug_prints_each_compile_once_and_only_when_asked(monkeypatch, capfd):
     assert what.endswith("aten::erf reads float32[223], which was float32[222].")
     assert where == f"  where: {line_of(step, 'erf')}"
     assert ended == f"  ended: by a marker or an optimizer, at {line_of(run, 'sync')}"
-    assert advice.startswith("  to do: Keep to a few shapes")
+    assert advice.startswith("  to do: Nothing: if it goes on changing")
 
 
 def test_a_storm_gives_one_warning_and_a_warm_up_none():
     def step(x):
-        return x.frac().round()
+        return torch.fft.rfft(x)
 
     for _ in range(101):  # Any storm of an earlier test is over after these.
         run(step, xla(230))
@@ -190,8 +218,16 @@ def test_a_storm_gives_one_warning_and_a_warm_up_none():
             run(step, xla(size))
     (warning,) = caught
     assert warning.category is lazuli.CompileStormWarning and warning.filename == __file__
-    for part in line_of(step, "frac"), "aten::frac reads float32[", "pad to fixed", "PT_XLA_DEBUG=1":
+    for part in line_of(step, "rfft"), "aten::_fft_r2c reads float32[", "a few fixed sizes", "PT_XLA_DEBUG=1":
         assert part in str(warning.message)
+
+
+@pytest.mark.filterwarnings("error::lazuli.CompileStormWarning")
+def test_compiles_for_new_buckets_are_no_storm():
+    with count_compiles() as compiles:
+        for power in range(24):
+            run(torch.frac, xla(2, int(40_000 * 1.2**power) | 1))
+    assert compiles.count > 10
 
 
 # ---- Syncs and fallbacks ----

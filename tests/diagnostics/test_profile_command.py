@@ -20,7 +20,7 @@ IMPORTS = "import time, torch, torch_xla, torch_xla.debug.profiler as xp\n"
 COMPILING = """
 for size in range(401, 409):
     x = torch.ones(size).to("xla")
-    y = x.sin()  # guilty
+    y = torch.fft.rfft(x)  # guilty
     torch_xla.sync()
 """
 HOST = """
@@ -110,7 +110,7 @@ def lazuli(folder, *arguments):
         pytest.param(
             COMPILING,
             "compiling",
-            "aten::sin reads float32[408], which was float32[40",
+            "aten::_fft_r2c reads float32[408], which was float32[40",
             marks=pytest.mark.backends("xla"),
         ),
         (HOST, "the host", "by sampling"),

@@ -101,6 +101,30 @@ def expect_same_training(model, batches, mesh, batch_axis, weight_specs, optimiz
     return twin, optimizers[1]
 
 
+def check_a_length_that_changes_beside_a_sharded_batch():
+    mesh = mesh_of(2, 2)
+    model = nn.Sequential(nn.Linear(10, 8), nn.Tanh(), nn.Linear(8, 5))
+    twin = copy.deepcopy(model).to("xla")
+    xs.mark_sharding(twin[0].weight, mesh, ("model", None))
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in (model, twin)]
+    counts, outputs = [], [None, None]
+    for length in 5, 9, 7, 12, 6, 11, 8:
+        x = torch.randn(4, length, 10)
+        for at, (net, batch) in enumerate([(model, x), (twin, sharded(x, mesh, ("data", None, None)))]):
+            optimizers[at].zero_grad()
+            outputs[at] = net(batch).softmax(1)
+            outputs[at].square().mean().backward()
+            optimizers[at].step()
+        xs.mark_sharding(outputs[1], mesh, ("data", None, None))
+        torch_xla.sync()
+        counts.append(compiles())
+        torch.testing.assert_close(outputs[1].cpu(), outputs[0])
+        assert shard_shapes(outputs[1]) == [(2, length, 5)] * 4
+    assert counts[2] == counts[-1], counts
+    assert shard_shapes(twin[0].weight) == [(4, 10)] * 4
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), check_device=False)
+
+
 def mlp(hidden):
     return nn.Sequential(nn.Linear(10, hidden), nn.Tanh(), nn.Linear(hidden, 5))
 

@@ -42,6 +42,17 @@ def test_seeded_part_fails_only_as_listed(backend):
     assert f"{part} run:" in run.stdout
 
 
+@pytest.mark.heavy
+@pytest.mark.backends("executor", "xla")
+def test_no_padding_reaches_a_result(backend):
+    """The executor runs the same padded programs, and is quick enough for every entry."""
+    part = ["--part", "40", "--samples", "4"] if backend == "xla" else ["--samples", "8"]
+    run = subprocess.run(
+        [sys.executable, FOLDER, "--padded", "--backend", backend, *part], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
 @pytest.mark.jobs
 @pytest.mark.backends("xla")
 def test_every_entry_on_slices_that_change_size():

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.harness import randn
+from support import offline
+from support.harness import padding, randn
 
 from random_programs import check, machine
 
@@ -19,6 +20,23 @@ def test_programs_match_the_cpu(backend, first):
     counts = report.counts
     assert counts["ended_early"] < counts["programs"] / 4
     assert counts["exact"] + counts["within 1e-4"] > 3 * (counts["within 1e-2"] + counts["looser"])
+
+
+@pytest.mark.backends("executor")
+def test_programs_match_with_every_dimension_padded():
+    with padding("always"):
+        report = check.check_programs(range(PROGRAMS_PER_TEST), ["executor"])
+    assert not report.failures, "\n\n".join(report.failures[:3])
+    assert report.counts["padded"] > PROGRAMS_PER_TEST * 0.9
+
+
+@pytest.mark.backends("executor")
+def test_programs_match_when_their_changing_sizes_are_padded():
+    """While programs are written for a GPU, the executor runs the steps that a GPU would get."""
+    with offline.writing():
+        report = check.check_programs(range(100), ["executor"], is_changing=True)
+    assert not report.failures, "\n\n".join(report.failures[:3])
+    assert report.counts["padded"] > 40
 
 
 @pytest.mark.backends("executor")

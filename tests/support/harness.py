@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import lazuli.metrics
+import lazuli.runtime
 import torch_xla.debug.metrics
 
 # Otherwise a GPU keeps only ten bits of a convolution's float32 factors.
@@ -342,3 +343,12 @@ def count_compiles():
     before, tally = _sample_count("CompileTime"), Tally()
     yield tally
     tally.count = _sample_count("CompileTime") - before
+
+
+@contextlib.contextmanager
+def padding(policy):
+    lazuli.runtime.set_padding(policy)
+    try:
+        yield
+    finally:
+        lazuli.runtime.set_padding("changing")

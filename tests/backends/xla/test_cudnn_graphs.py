@@ -42,7 +42,12 @@ def build(names, capability, folder):
 
 @pytest.mark.parametrize(
     ("capability", "name"),
-    [(80, "width 160"), (90, "grouped, deterministically"), (100, "repeated")],
+    [
+        (80, "width 160"),
+        (90, "grouped, deterministically"),
+        (100, "repeated"),
+        (90, "grouped, at changing lengths"),
+    ],
 )
 def test_cudnn_builds_the_graphs(capability, name, tmp_path):
     build([f"attention {name}"], capability, tmp_path)
@@ -52,6 +57,29 @@ def test_cudnn_builds_the_graphs(capability, name, tmp_path):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_cudnn_builds_all_the_graphs(capability, tmp_path):
     build(tasks(), capability, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "mask_type", "has_bias"),
+    [
+        ("plain", "PADDING", False),
+        ("grouped", "PADDING_CAUSAL", False),
+        ("repeated", "NO_MASK", True),
+        ("dropout", "NO_MASK", True),
+    ],
+)
+def test_padded_attention_stays_on_cudnn(name, mask_type, has_bias, tmp_path):
+    exact, _, padded = (
+        path.read_text()
+        for path in written(f"attention {name}, at changing lengths", 90, tmp_path / "programs")
+    )
+    assert calls_in(padded) == calls_in(exact) == calls_for(CASES[name], 90)
+    assert (
+        set(re.findall(r"mask_type\\22: \\22(\w+)", padded)) == {mask_type}
+        and ("ScaleBias" in padded) == has_bias
+    )
+    key_heads = [re.findall(r"fmha.* : \(tensor<\w+>, tensor<2x(\d+)x", text) for text in (exact, padded)]
+    assert key_heads[0] == key_heads[1] != []
 
 
 def test_cudnn_is_really_asked(tmp_path):
