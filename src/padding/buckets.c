@@ -40,9 +40,8 @@ int64_t lz_narrow_bucket(int64_t size) {
   return 4 * size <= 3 * power ? power / 4 * 3 : power;
 }
 
-bool lz_has_wide_bucket(const lz_costs *costs, int64_t size) {
-  const int64_t wide = first_from(kFirstWideBucket, 4, size);
-  return is_cheap(costs, size, wide / 4, wide, 1);
+bool lz_is_tiny(const lz_costs *costs, int64_t size) {
+  return scaled(costs->work, (double)first_from(kFirstWideBucket, 4, size) / (double)size) <= kFreeWork;
 }
 
 // Each series is a part of the next. A wider one is taken only if it suits all the sizes of this narrow

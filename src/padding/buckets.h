@@ -18,8 +18,8 @@ typedef struct lz_costs {
 bool lz_can_afford(const lz_costs *costs, int64_t size, int64_t capacity);
 // In the series with the most buckets.
 int64_t lz_narrow_bucket(int64_t size);
-// Whether it can afford the series with the fewest buckets.
-bool lz_has_wide_bucket(const lz_costs *costs, int64_t size);
+// Whether the step is nothing even in the series with the fewest buckets.
+bool lz_is_tiny(const lz_costs *costs, int64_t size);
 
 // Zero is empty.
 typedef uint64_t lz_bucket_set;

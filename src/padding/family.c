@@ -89,9 +89,12 @@ void lz_family_visit(lz_family *family, const lz_graph *graph) {
   if (family->visits++ == 0) LZ_PUSH(family->symbols, (lz_symbol){0});
   see_all(family, graph);
   const bool is_new = add_variant(family);
+  const uint64_t weight = lz_hash64_add(0, (uint64_t)family->visits);
   for (lz_symbol *symbol = family->symbols.items; symbol < family->symbols.items + family->symbols.count;
        symbol++) {
     judge(family, symbol);
+    symbol->sum += (uint64_t)symbol->value * weight;
+    symbol->weights += weight;
     for (int i = family->variant_count - 1; is_new && i < LZ_COUNT_OF(symbol->earlier); i++)
       symbol->earlier[i] = symbol->value;
   }
@@ -104,13 +107,9 @@ void lz_family_release(lz_family *family) {
 }
 
 bool lz_symbols_differ_by_a_constant(const lz_symbol *a, const lz_symbol *b) {
-  const int64_t difference = a->value - b->value;
-  return a->earlier[0] - b->earlier[0] == difference && a->earlier[1] - b->earlier[1] == difference;
+  return a->sum - b->sum == ((uint64_t)a->value - (uint64_t)b->value) * a->weights;
 }
 
 bool lz_symbols_are_proportional(const lz_symbol *a, const lz_symbol *b) {
-  for (int i = 0; i < LZ_COUNT_OF(a->earlier); i++) {
-    if ((double)a->earlier[i] * (double)b->value != (double)b->earlier[i] * (double)a->value) return false;
-  }
-  return true;
+  return a->sum * (uint64_t)b->value == b->sum * (uint64_t)a->value;
 }

@@ -11,6 +11,9 @@
 typedef struct lz_symbol {
   int64_t value;       // In the latest step.
   int64_t earlier[2];  // In the family's first two different steps.
+  // Its value in each step times a random weight of that step's, summed, and the sum of those weights. A
+  // linear relation between two symbols' sums has held in every step.
+  uint64_t sum, weights;
   bool varies;
   lz_bucket_set buckets;  // Those that it has been padded to.
   // Until it varies: the value that it usually has, and the one exception that it was allowed.
@@ -51,7 +54,7 @@ static inline int lz_symbol_of_attr(const lz_family *family, const lz_node *node
   return lz_symbol_of_dim(family, node->results, word - node->attr_count);
 }
 
-// Both judge by three steps. A wrong guess costs a compile.
+// In every step so far.
 bool lz_symbols_differ_by_a_constant(const lz_symbol *a, const lz_symbol *b);
 bool lz_symbols_are_proportional(const lz_symbol *a, const lz_symbol *b);
 

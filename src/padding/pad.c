@@ -180,7 +180,10 @@ static bool apply_rule(pass *self, const lz_node *node) {
 }
 
 static bool add_node(pass *self, const lz_node *node) {
-  if (node->prim == LZ_INPUT) return true;
+  if (node->prim == LZ_INPUT) {
+    add_input(self, node->results);
+    return true;
+  }
   const bool is_untouched = !is_touched(self, node);
   if (!is_untouched && !lz_node_has(node, LZ_PRIM_ELEMENTWISE) && node->prim != LZ_TRANSPOSE &&
       node->prim != LZ_SHARD)
@@ -195,6 +198,25 @@ static void keep_short_dims_exact(pass *self, const lz_graph *source) {
     lz_value x = source->nodes.items[i]->results;
     for (int dim = 0; dim < lz_rank(x); dim++) {
       if (lz_dim(x, dim) <= 1) lz_use_of_dim(&self->symbols, x, dim)->varies = false;
+    }
+  }
+}
+
+static bool has_chosen_in_group(const lz_symbols *symbols, const lz_symbol_use *use) {
+  for (int i = 0; i < symbols->dims.count; i++) {
+    const lz_symbol_use *other = &symbols->uses[symbols->dims.items[i]];
+    if (other->costs == use->costs && other->extent) return true;
+  }
+  return false;
+}
+
+// A batch's own sizes get the buckets, and the rest of their groups follows from them.
+static void choose_for_first_inputs(pass *self, const lz_graph *source) {
+  for (int i = 0; i < source->nodes.count; i++) {
+    lz_value x = source->nodes.items[i]->results;
+    for (int dim = 0; x->node->prim == LZ_INPUT && dim < lz_rank(x); dim++) {
+      const lz_symbol_use *use = lz_use_of_dim(&self->symbols, x, dim);
+      if (use->varies && !has_chosen_in_group(&self->symbols, use)) extent_of(self, x, dim, NULL);
     }
   }
 }
@@ -217,12 +239,8 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   }
   keep_short_dims_exact(&self, source);
   lz_symbols_survey(&self.symbols, source, outputs, output_count);
-  // The inputs choose their buckets first, so that the rest follows from them.
-  const lz_node *node = NULL;
-  for (int i = 0; i < source->nodes.count && !graph->error; i++) {
-    node = source->nodes.items[i];
-    if (node->prim == LZ_INPUT) add_input(&self, node->results);
-  }
+  choose_for_first_inputs(&self, source);
+  const lz_node *node = source->nodes.items[0];
   for (int i = 0; i < source->nodes.count && !graph->error; i++) {
     node = source->nodes.items[i];
     if (add_node(&self, node) || out_padded->refused) continue;

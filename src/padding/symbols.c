@@ -69,7 +69,7 @@ static int64_t held_capacity(const lz_symbols *symbols, int symbol) {
   if (capacity < size || !lz_can_afford(use->costs, size + 1, capacity)) return 0;
   const bool prefers_bucket = use->longest >= 0
                                   ? bucket_of(symbols, symbol) > lz_narrow_bucket(size)
-                                  : lz_array_is_small(use->holder) && lz_has_wide_bucket(use->costs, size);
+                                  : lz_array_is_small(use->holder) && lz_is_tiny(use->costs, size);
   return prefers_bucket ? 0 : capacity;
 }
 
