@@ -2,6 +2,9 @@
 #include "diagnostics/change.h"
 #include "padding/pad.h"
 
+// Any more, and the combinations of their buckets may never come again.
+enum { kMostFreeSizes = 3 };
+
 static void add_reach(lz_text *text, const lz_plan *padded) {
   lz_text_add(text, "; the sizes that change are inputs");
   for (int i = 0; i < padded->parameters.count; i++) {
@@ -34,7 +37,13 @@ void lz_change_add_sizing(lz_change *change, const lz_outline *outline, const lz
   if (exact->sizing == LZ_SIZING_PADDED && is_of_numbers) change->kind = LZ_CHANGE_PADDING;
   if (exact->sizing == LZ_SIZING_REFUSED) change->kind = LZ_CHANGE_OBSTACLE;
   change->info = lz_changes[change->kind];
-  if (is_of_numbers && exact->sizing == LZ_SIZING_WATCHED) {
+  if (change->kind == LZ_CHANGE_PADDING && plan->padded && plan->padded->free_size_count > kMostFreeSizes) {
+    change->info.is_unbounded = true;
+    change->info.advice =
+        "Many sizes change apart from each other, and each combination of their paddings is a program. Stack "
+        "such "
+        "tensors into one batch, or give each a step of its own with torch_xla.sync().";
+  } else if (is_of_numbers && exact->sizing == LZ_SIZING_WATCHED) {
     change->info.is_unbounded = false;
     change->info.advice = "Nothing: if it goes on changing, it becomes an input of the program.";
   } else if (is_of_numbers && exact->sizing == LZ_SIZING_FIRST) {

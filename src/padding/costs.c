@@ -128,6 +128,8 @@ void lz_symbols_find_costs(lz_symbols *symbols, const lz_graph *source, const lz
   for (int i = 0; i < output_count; i++) total += charge_for_moving(symbols, outputs[i]);
   for (int i = 0; i < symbols->dims.count; i++) {
     const lz_symbol_use *use = &symbols->uses[symbols->dims.items[i]];
-    if (use->group == symbols->dims.items[i]) use->costs->work[0] += total;
+    if (use->group != symbols->dims.items[i]) continue;
+    use->costs->work[0] += total;
+    symbols->group_count++;
   }
 }

@@ -239,6 +239,7 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   }
   keep_short_dims_exact(&self, source);
   lz_symbols_survey(&self.symbols, source, outputs, output_count);
+  out_padded->free_size_count = self.symbols.group_count;
   choose_for_first_inputs(&self, source);
   const lz_node *node = source->nodes.items[0];
   for (int i = 0; i < source->nodes.count && !graph->error; i++) {

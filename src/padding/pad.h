@@ -21,6 +21,7 @@ typedef struct lz_padded_graph {
   // in the graph's arena.
   LZ_LIST(const lz_array_padding *) output_paddings;
   LZ_LIST(const lz_array_padding *) input_paddings;
+  int free_size_count;  // Of groups of dimensions, each with buckets of its own.
   // The first node of the source that needs a changing size exactly, or NULL. Except with LZ_PAD_ALL, the
   // graph is then of no use.
   const lz_node *refused;

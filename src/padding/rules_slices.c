@@ -134,7 +134,20 @@ void lz_pad_padded(lz_padding_call *call) {
   call->out->value = lz_pad(choose(x->value, is_inside, fill), fill, plain);
 }
 
-// A dimension in which the update has a fixed size is updated as it was. Any other is rewritten whole.
+// The stretch of `whole` that is as long as an update with its padding, and has the update's true elements in
+// it. Makes `at` count from there.
+static run surrounding_run(const lz_padding_call *call, const lz_extent *whole, const lz_extent *part,
+                           run *at) {
+  const int64_t last = whole->capacity - part->capacity;
+  const run around = {lz_min64(at->start, last), 1,
+                      at->moving_start ? lz_min(at->moving_start, number(call, last)) : NULL};
+  at->start -= around.start;
+  if (at->moving_start) at->moving_start = lz_sub(at->moving_start, around.moving_start);
+  return around;
+}
+
+// An update with padding is merged with what lies under it, so that a short write to a long buffer stays
+// short.
 void lz_slice_update_padded(lz_padding_call *call) {
   lz_padded *x = call->in, *update = call->in + 1;
   lz_bounds bounds[LZ_MAX_RANK];
@@ -144,14 +157,18 @@ void lz_slice_update_padded(lz_padding_call *call) {
   for (int dim = 0; dim < lz_rank(x->value) && !call->graph->error; dim++) {
     lz_extent *whole = x->extents[dim], *part = update->extents[dim];
     if (part == whole) continue;
-    const run at = run_of(call, dim, whole, part);
-    if (!lz_extent_is_fixed(part) || !lz_extent_is_packed(whole) || has_steps(at)) {
+    run at = run_of(call, dim, whole, part), written = at;
+    if (!lz_extent_is_packed(whole) || has_steps(at) || part->capacity >= whole->capacity) {
       is_inside[dim] = spread(call, update, dim, at, whole);
       continue;
     }
-    bounds[dim] = (lz_bounds){at.moving_start ? 0 : at.start, part->size, 1};
-    starts[dim] = start_of(call, at);
-    has_starts |= at.moving_start != NULL;
+    if (!lz_extent_is_fixed(part)) {
+      written = surrounding_run(call, whole, part, &at);
+      is_inside[dim] = spread(call, update, dim, at, lz_extent_fixed(call->graph, part->capacity));
+    }
+    bounds[dim] = (lz_bounds){written.moving_start ? 0 : written.start, part->capacity, 1};
+    starts[dim] = start_of(call, written);
+    has_starts |= written.moving_start != NULL;
     is_partial = true;
   }
   lz_value old = is_partial ? lz_slice(x->value, bounds, has_starts ? starts : NULL) : x->value;

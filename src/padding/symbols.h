@@ -38,6 +38,7 @@ typedef struct lz_symbols {
   const lz_family *family;
   lz_symbol_use *uses;  // By symbol.
   LZ_LIST(int) dims;    // The changing symbols that are dimensions.
+  int group_count;
   bool pads_all;  // For a test, in which every dimension must get some padding, but no more than it needs.
 } lz_symbols;
 

@@ -84,6 +84,14 @@ def test_an_operator_that_cannot_be_padded_is_named_with_its_line():
     assert "keeps its exact sizes, because aten::_fft_r2c cannot be padded" in site.explanation
 
 
+def test_many_sizes_that_change_apart_get_advice_about_batches():
+    def step(*parts):
+        return [part.cosh() for part in parts]
+
+    sizes = [(3, 5, 7, 9), (11, 4, 6, 15), (5, 13, 19, 4)]
+    assert "one batch" in explain(step, *([xla(size) for size in row] for row in sizes)).advice
+
+
 def test_operators_that_change_with_the_size_get_advice_about_loops():
     def step(x):
         return torch.stack([row.cosh() for row in x])

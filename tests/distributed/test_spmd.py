@@ -125,6 +125,15 @@ def check_a_length_that_changes_beside_a_sharded_batch():
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), check_device=False)
 
 
+def check_a_sharded_dimension_that_changes():
+    for rows in 8, 12, 20, 7, 13:
+        x = torch.randn(rows, 3)
+        y = sharded(x, mesh_of(4), ("data", None)).softmax(0)
+        xs.mark_sharding(y, mesh_of(4), ("data", None))
+        shards = xs.wrap_as_sharded_tensor(y).local_shards
+        torch.testing.assert_close(torch.cat([shard.unpadded_data for shard in shards]), x.softmax(0))
+
+
 def mlp(hidden):
     return nn.Sequential(nn.Linear(10, hidden), nn.Tanh(), nn.Linear(hidden, 5))
 

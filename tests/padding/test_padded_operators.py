@@ -55,6 +55,10 @@ CALLS = {
         randn(n, m),
         randn(n - 2),
     ),
+    "a write near the end of a long buffer": lambda n, m: (
+        lambda x, y: written(x, slice(1000 - n - m % 3, 1000 - m % 3), y),
+        *(randn(1000, 2), randn(n, 2)),
+    ),
     "a column of a new tensor": lambda n, m: (lambda x: written(x.new_zeros(x.shape), (..., 0), 1) + x, randn(n, m)),
     "appending": lambda n, m: (grown, randn(2, n), randn(2, 1), randn(2, 2)),
     "prepending": lambda n, m: (grown, randn(2, 1), randn(2, n)),
