@@ -26,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="holds the four IDX files, gzipped or not")
     parser.add_argument("--steps", type=options.positive, default=200, help="default: %(default)s")
-    parser.add_argument("--mended", action="store_true", help="keep shapes fixed, and read once")
+    parser.add_argument("--mended", action="store_true", help="select on the device, and read once")
     args = parser.parse_args()
     train_set, _ = mnist_data.load(args.folder)
 

@@ -41,16 +41,14 @@ void lz_change_add_sizing(lz_change *change, const lz_outline *outline, const lz
     change->info.is_unbounded = true;
     change->info.advice =
         "Many sizes change apart from each other, and each combination of their paddings is a program. Stack "
-        "such "
-        "tensors into one batch, or give each a step of its own with torch_xla.sync().";
+        "such tensors into one batch, or give each a step of its own with torch_xla.sync().";
   } else if (is_of_numbers && exact->sizing == LZ_SIZING_WATCHED) {
     change->info.is_unbounded = false;
     change->info.advice = "Nothing: if it goes on changing, it becomes an input of the program.";
   } else if (is_of_numbers && exact->sizing == LZ_SIZING_FIRST) {
     change->info.advice =
         "Nothing, unless it keeps happening. Then the step's operators change with its sizes, as in a Python "
-        "loop "
-        "over a dimension: put torch_xla.sync() inside that loop, or use one operator for the whole "
+        "loop over a dimension: put torch_xla.sync() inside that loop, or use one operator for the whole "
         "dimension.";
   }
 }

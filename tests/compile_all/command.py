@@ -30,6 +30,7 @@ from support import harness
 from support.cudnn import CudnnCompiler
 from torch.autograd import profiler_legacy
 
+import lazuli.runtime
 import torch_xla.runtime as xr
 from compile_all import attention, convolutions, more_operators, operators, pairs, steps
 from lazuli import _binding, _native
@@ -64,6 +65,7 @@ def _parser():
         action="store_true",
         help="of the operators' programs, compile only those with a new pair of StableHLO op and dtypes",
     )
+    add("--padded", action="store_true", help="pad every size from 2 up, as if it kept changing")
     add("--mock", action="store_true", help="load the tests' mock in place of libtpu")
     return parser
 
@@ -105,10 +107,11 @@ def _lowered(events, fallbacks):
     return {event.name.removeprefix("aten::") for event in events if not is_on_host(event)}
 
 
-def _run(task, folder, compute_capability):
+def _run(task, folder, compute_capability, is_padded):
     folder.mkdir()
     programs.write_to(_native.core(), folder, compute_capability)
     xr.clear_computation_cache()
+    lazuli.runtime.set_padding("always" if is_padded else "changing")
     torch.manual_seed(0)
     try:
         with profiler_legacy.profile() as calls, harness.record_fallbacks() as fallbacks:
@@ -136,12 +139,14 @@ def _uncalled_rows(called):
     return sorted({row.name for row in _binding.rows() if row.name.rstrip("_") not in names})
 
 
-def _check(compiler, cudnn_compiler, tasks, scratch, is_full, needs_new_pairs):
+def _check(compiler, cudnn_compiler, tasks, scratch, is_full, options):
     os.environ["CPU_NUM_DEVICES"] = str(compiler.device_count)
     folders = {name: scratch / str(number) for number, name in enumerate(tasks)}
     failed, called, program_count, seen = [], set(), 0, set()
     for name, run in workers.run(
-        lambda name: _run(tasks[name], folders[name], _cudnn_capability(name) or compiler.compute_capability),
+        lambda name: _run(
+            tasks[name], folders[name], _cudnn_capability(name) or compiler.compute_capability, options.padded
+        ),
         tasks,
         jobs=1,
         timeout=SECONDS_FOR_A_TASK,
@@ -150,7 +155,7 @@ def _check(compiler, cudnn_compiler, tasks, scratch, is_full, needs_new_pairs):
         run = Run(set(), run.cause) if isinstance(run, workers.Lost) else run
         found = programs.read(folders[name])
         printed = [pairs.pairs_in(program.path.read_text()) for program in found]
-        may_skip = needs_new_pairs and not name.startswith(_ALWAYS_COMPILED)
+        may_skip = options.new_pairs and not name.startswith(_ALWAYS_COMPILED)
         chosen = [program for program, own in zip(found, printed, strict=True) if own - seen or not may_skip]
         capability = _cudnn_capability(name)
         largest, refusals = _compile(cudnn_compiler(capability) if capability else compiler, chosen)
@@ -194,7 +199,7 @@ def main():
             tasks = _select(parser, options, is_for_gpu=bool(compiler.compute_capability))
             warnings.simplefilter("ignore")
             is_full = not options.patterns and options.part is None
-            status = _check(compiler, cudnn_compiler, tasks, Path(scratch), is_full, options.new_pairs)
+            status = _check(compiler, cudnn_compiler, tasks, Path(scratch), is_full, options)
     if options.mock:
         print("This was the mock. libtpu compiled nothing.")
     return status

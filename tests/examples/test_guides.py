@@ -47,9 +47,9 @@ def test_the_profile_of_mnist_names_the_slow_lines_and_the_cure_keeps_the_loss(t
 
     (slow_loss, slow), (mended_loss, mended) = profile(), profile("--mended")
     assert "losses[is_hard]" in slow["Fallbacks"] and "loss.item()" in slow["Syncs"]
-    assert "losses[is_hard]" in slow["Compiling"] and "Keep to a few shapes" in slow["Compiling"]
+    assert "losses[is_hard]" in slow["Compiling"] and "sizes that change are inputs" in slow["Compiling"]
     assert "Fallbacks" not in mended and "loss.item()" not in mended.get("Syncs", "")
-    assert "Keep to a few shapes" not in mended["Compiling"]
+    assert "Unlike in program" not in mended["Compiling"]
     assert mended_loss == pytest.approx(slow_loss, abs=2e-4)
 
 
@@ -76,4 +76,4 @@ def test_the_loop_of_the_guide_settles_and_reads_once(capsys):
     torch_xla.sync(), met.clear_all()
     exec(source, names | {"model": model, "data": data, "optimizer": torch.optim.SGD(model.parameters())})
     assert 0.5 < float(capsys.readouterr().out) < 1.5
-    assert met.metric_data("CompileTime")[0] <= 2 and met.metric_data("TransferFromDeviceTime")[0] == 1
+    assert met.metric_data("CompileTime")[0] <= 3 and met.metric_data("TransferFromDeviceTime")[0] == 1

@@ -164,8 +164,9 @@ def test_without_the_plugin_it_says_what_to_install(command, monkeypatch):
 # ---- All of Lazuli's programs ----
 
 
-def test_a_seeded_part_compiles():
-    command = [sys.executable, TESTS / "compile_all", "--part", "60", "--new-pairs"]
+@pytest.mark.parametrize("flags", [[], ["--padded", "--seed", "1"]], ids=["exact", "padded"])
+def test_a_seeded_part_compiles(flags):
+    command = [sys.executable, TESTS / "compile_all", "--part", "60", "--new-pairs", *flags]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     counted = re.search(r"^60 tasks, (\d+) programs, 0 failed", run.stdout, re.MULTILINE)
