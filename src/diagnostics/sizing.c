@@ -22,10 +22,15 @@ static void add_obstacle(lz_change *change, const lz_outline *outline, const lz_
   while (exact->nodes.items[index] != exact->obstacle) index++;
   const lz_outline_call *call = &outline->calls.items[lz_outline_call_of(outline, index)];
   if (*call->line) change->line = call->line;
-  lz_text_add(
-      &change->what,
-      "; the step keeps its exact sizes, because aten::%s cannot be padded along a dimension that changes",
-      call->op);
+  if (exact->sizing == LZ_SIZING_PADDED) {
+    lz_text_add(&change->what, "; but the window of aten::%s changes too, and cannot be padded", call->op);
+  } else {
+    lz_text_add(
+        &change->what,
+        "; the step keeps its exact sizes, because aten::%s cannot be padded along a dimension that changes",
+        call->op);
+  }
+  change->kind = LZ_CHANGE_OBSTACLE;
 }
 
 void lz_change_add_sizing(lz_change *change, const lz_outline *outline, const lz_plan *plan) {
@@ -33,9 +38,9 @@ void lz_change_add_sizing(lz_change *change, const lz_outline *outline, const lz
   const bool is_of_numbers = change->kind == LZ_CHANGE_SHAPE || change->kind == LZ_CHANGE_SLICE ||
                              change->kind == LZ_CHANGE_CONSTANT;
   if (exact->sizing == LZ_SIZING_PADDED) add_reach(&change->what, plan);
-  if (exact->sizing == LZ_SIZING_REFUSED) add_obstacle(change, outline, exact);
   if (exact->sizing == LZ_SIZING_PADDED && is_of_numbers) change->kind = LZ_CHANGE_PADDING;
-  if (exact->sizing == LZ_SIZING_REFUSED) change->kind = LZ_CHANGE_OBSTACLE;
+  if (exact->sizing == LZ_SIZING_REFUSED || (exact->sizing == LZ_SIZING_PADDED && exact->obstacle))
+    add_obstacle(change, outline, exact);
   change->info = lz_changes[change->kind];
   if (change->kind == LZ_CHANGE_PADDING && plan->padded && plan->padded->free_size_count > kMostFreeSizes) {
     change->info.is_unbounded = true;

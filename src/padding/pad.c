@@ -176,6 +176,7 @@ static bool apply_rule(pass *self, const lz_node *node) {
   lz_padding_call call = {&self->symbols, self->symbols.graph, node, in, out};
   (kRules[node->prim] ? kRules[node->prim] : at_exact_sizes)(&call);
   for (int i = 0; i < node->result_count; i++) settle(self, node->results + i, &out[i]);
+  if (call.keeps_window) self->padded->windowed = node;
   return !call.is_refused;
 }
 
@@ -226,7 +227,7 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   lz_graph *graph = &out_padded->graph;
   lz_graph_reset(graph);
   out_padded->outputs.count = out_padded->output_paddings.count = 0;
-  out_padded->refused = NULL;
+  out_padded->refused = out_padded->windowed = NULL;
   pass self = {{graph, family, lz_alloc((size_t)family->symbols.count * sizeof(lz_symbol_use))},
                out_padded,
                lz_alloc((size_t)source->value_count * sizeof(lz_value))};

@@ -25,6 +25,8 @@ typedef struct lz_padded_graph {
   // The first node of the source that needs a changing size exactly, or NULL. Except with LZ_PAD_ALL, the
   // graph is then of no use.
   const lz_node *refused;
+  // A node whose window changes and is part of the graph, or NULL.
+  const lz_node *windowed;
 } lz_padded_graph;
 
 // Whether a composite node must be replaced by its plain form before its family sees it.

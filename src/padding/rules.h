@@ -13,6 +13,7 @@ typedef struct lz_padding_call {
   const lz_node *node;  // Of the source.
   lz_padded *in, *out;
   bool is_refused;
+  bool keeps_window;  // Although it changes.
 } lz_padding_call;
 
 // X(NAME, rule). Any other primitive works alike on padding and on the rest, or has no rule.

@@ -78,15 +78,27 @@ void lz_conv_grad_weight_padded(lz_padding_call *call) {
 
 // ---- Pooling ----
 
-// Ceiling mode's overhang depends on the size, so where that changes the input gets room for any. Returns how
-// much.
-static int64_t remove_overhang(const lz_padding_call *call, int dim, bool input_varies,
-                               lz_pool_attrs *attrs) {
+static bool spans(lz_slide slide, int64_t length) {
+  return slide.size == length && slide.dilation == 1 && slide.pad_low == 0 && slide.pad_high == 0;
+}
+
+// Fits a slide to a dimension of `input`, which is padded to `capacity`. Returns the capacity that it needs.
+static int64_t fit_slide(lz_padding_call *call, lz_value input, int dim, int64_t capacity,
+                         lz_pool_attrs *attrs) {
   const lz_slide *given = &((const lz_pool_attrs *)lz_node_attrs(call->node))->slides[dim - kFirstSpatialDim];
-  if (!input_varies || (given->pad_high == given->pad_low && !lz_word_varies(call, &given->pad_high)))
-    return 0;
-  attrs->slides[dim - kFirstSpatialDim].pad_high = given->pad_low;
-  return lz_max64(given->stride - 1, given->pad_high - given->pad_low);
+  lz_slide *slide = &attrs->slides[dim - kFirstSpatialDim];
+  if (lz_word_varies(call, &given->size) && spans(*given, lz_dim(input, dim))) {  // Global pooling.
+    slide->size = slide->stride = capacity;
+    return capacity;
+  }
+  call->keeps_window |= lz_word_varies(call, &given->size) || lz_word_varies(call, &given->stride) ||
+                        lz_word_varies(call, &given->dilation) || lz_word_varies(call, &given->pad_low);
+  if (!lz_use_of_dim(call->symbols, input, dim)->varies ||
+      (given->pad_high == given->pad_low && !lz_word_varies(call, &given->pad_high)))
+    return capacity;
+  // Ceiling mode's overhang depends on the size, so the input gets room for any.
+  slide->pad_high = given->pad_low;
+  return capacity + lz_max64(given->stride - 1, given->pad_high - given->pad_low);
 }
 
 // A maximum's position counts the true elements of its plane.
@@ -101,10 +113,8 @@ void lz_pool_padded(lz_padding_call *call) {
   lz_pool_attrs attrs = *(const lz_pool_attrs *)lz_node_attrs(call->node);
   lz_padded *x = call->in;
   const bool is_max = call->node->prim == LZ_MAX_POOL;
-  for (int dim = kFirstSpatialDim; dim < lz_rank(x->value); dim++) {
-    const lz_extent *input = x->extents[dim];
-    resize(x, dim, input->capacity + remove_overhang(call, dim, !lz_extent_is_fixed(input), &attrs));
-  }
+  for (int dim = kFirstSpatialDim; dim < lz_rank(x->value); dim++)
+    resize(x, dim, fit_slide(call, call->node->operands[0], dim, x->extents[dim]->capacity, &attrs));
   lz_padded_fill(x, kSpatial, lz_identity_of(is_max ? LZ_MAX : LZ_ADD, lz_dtype_of(x->value)));
   lz_emit(call, &attrs, NULL);
   if (call->graph->error) return;
@@ -117,9 +127,9 @@ void lz_pool_grad_padded(lz_padding_call *call) {
   lz_pool_attrs attrs = *(const lz_pool_attrs *)lz_node_attrs(call->node);
   for (int dim = kFirstSpatialDim; dim < lz_rank(call->node->results); dim++) {
     const lz_slide *slide = &attrs.slides[dim - kFirstSpatialDim];
-    const bool varies = lz_use_of_dim(call->symbols, call->node->results, dim)->varies;
     const int64_t capacity = input_capacity(call, dim, *slide);
-    const lz_extent *input = lz_give_extent(call, dim, capacity + remove_overhang(call, dim, varies, &attrs));
+    const lz_extent *input =
+        lz_give_extent(call, dim, fit_slide(call, call->node->results, dim, capacity, &attrs));
     for (int i = 0; i < call->node->operand_count; i++) fit_to_input(&call->in[i], dim, *slide, input);
   }
   lz_padded_fill(call->in, kSpatial, LZ_ZERO);

@@ -173,17 +173,23 @@ static bool has_changed_enough(const lz_padder *padder, const lz_family *family,
 
 // ---- The plan ----
 
+static const lz_node *origin_of(const lz_padder *padder, const lz_node *copy) {
+  int at = 0;
+  while (padder->source.nodes.items[at] != copy) at++;
+  return padder->origins.items[at];
+}
+
 // False if it cannot be made.
 static bool make_plan(lz_padder *padder, lz_plan *exact, lz_family *family, lz_pad_mode mode) {
   lz_padded_graph *padded = &padder->padded;
   lz_pad_graph(&padder->source, padder->outputs.items, padder->outputs.count, family, mode, padded);
   if (padded->refused && (mode != LZ_PAD_ALL || padded->graph.error)) {
-    int at = 0;
-    while (padder->source.nodes.items[at] != padded->refused) at++;
-    exact->obstacle = padder->origins.items[at];
+    exact->obstacle = origin_of(padder, padded->refused);
     if (padded->graph.error) lz_counter_add("PaddingFailure", 1);
     return false;
   }
+  if (mode == LZ_PAD_CHANGING)
+    exact->obstacle = padded->windowed ? origin_of(padder, padded->windowed) : NULL;
   lz_plan *plan = &padder->plan;
   plan->assignment = exact->assignment;
   lz_plan_begin(plan, &padded->graph, exact->numerics);

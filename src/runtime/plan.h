@@ -39,7 +39,9 @@ typedef struct lz_plan {
 
   // Set by the padder (runtime/padder.h).
   lz_sizing sizing;
-  const lz_node *obstacle;  // For LZ_SIZING_REFUSED.
+  // What caused LZ_SIZING_REFUSED. With LZ_SIZING_PADDED, what still needs a program for each window, or
+  // NULL.
+  const lz_node *obstacle;
   // In a plan of the padder's own: the one that it stands for, and how its arrays lie.
   const struct lz_plan *exact;
   const struct lz_padded_graph *padded;

@@ -84,6 +84,16 @@ def test_an_operator_that_cannot_be_padded_is_named_with_its_line():
     assert "keeps its exact sizes, because aten::_fft_r2c cannot be padded" in site.explanation
 
 
+def test_a_pooling_window_that_changes_is_named_with_its_line():
+    def step(x):
+        y = x.cosh()
+        return torch.nn.functional.avg_pool1d(y, x.shape[1] // 2)
+
+    site = explain(step, *([xla(2, size)] for size in range(20, 29, 2)))
+    assert (site.name, site.line) == ("exact", line_of(step, "avg_pool1d"))
+    assert "the window of aten::avg_pool2d changes too" in site.explanation
+
+
 def test_many_sizes_that_change_apart_get_advice_about_batches():
     def step(*parts):
         return [part.cosh() for part in parts]

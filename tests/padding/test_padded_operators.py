@@ -86,6 +86,11 @@ CALLS = {
         randn(1, 2, n, m),
     ),
     "average pooling": lambda n, m: (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), randn(1, 2, n, m)),
+    "global pooling": lambda n, m: (
+        lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x - 9, (x.shape[2], 2), 1, return_indices=True)),
+        randn(1, 2, n, m),
+    ),
+    "the maximum over time": lambda n, m: (lambda x: F.max_pool1d(x - 9, x.shape[2], ceil_mode=True), randn(m, 2, n)),
     "interpolation": lambda n, m: (lambda x: F.interpolate(x, (n + m, 7), mode="bilinear"), randn(1, 2, n, m)),
     "batch norm": lambda n, m: (nn.BatchNorm1d(3), randn(n, 3, m)),
     "group norm": lambda n, m: (nn.GroupNorm(2, 4), randn(n, 4, m)),
