@@ -59,7 +59,10 @@ CALLS = {
         lambda x, y: written(x, slice(1000 - n - m % 3, 1000 - m % 3), y),
         *(randn(1000, 2), randn(n, 2)),
     ),
-    "a column of a new tensor": lambda n, m: (lambda x: written(x.new_zeros(x.shape), (..., 0), 1) + x, randn(n, m)),
+    "a column of a new tensor": lambda n, m: (
+        lambda x: written(x.new_zeros(x.shape), (..., 0), 1) + x,
+        randn(n, m),
+    ),
     "appending": lambda n, m: (grown, randn(2, n), randn(2, 1), randn(2, 2)),
     "prepending": lambda n, m: (grown, randn(2, 1), randn(2, n)),
     "joining": lambda n, m: (grown, randn(2, n), randn(2, 3), randn(2, m), randn(2, n)),
@@ -68,14 +71,23 @@ CALLS = {
     "reflection": lambda n, m: (lambda x: F.pad(x, (2, 1, 1, 2), "reflect"), randn(1, 2, n, m)),
     "indexing from the end": lambda n, m: (lambda x, at: x[at], randn(n, 3), randint(-n, n, m)),
     "indexing merged rows": lambda n, m: (torch.take, randn(n, m), randint(0, n * m, m)),
-    "index_add": lambda n, m: (lambda x, at, y: x.index_add(0, at, y), randn(n, 3), randint(0, n, m), randn(m, 3)),
+    "index_add": lambda n, m: (
+        lambda x, at, y: x.index_add(0, at, y),
+        randn(n, 3),
+        randint(0, n, m),
+        randn(m, 3),
+    ),
     "cross entropy": lambda n, m: (
         lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten(), label_smoothing=0.1),
         randn(n, m, 5),
         randint(0, 5, n, m),
     ),
     "the gradient of a mean loss": lambda n, m: (F.mse_loss, randn(n, m), randn(n, m)),
-    "convolution": lambda n, m: (lambda x, w: F.conv2d(x, w, None, 2, 1), randn(2, 2, n, m), randn(3, 2, 3, 3)),
+    "convolution": lambda n, m: (
+        lambda x, w: F.conv2d(x, w, None, 2, 1),
+        randn(2, 2, n, m),
+        randn(3, 2, 3, 3),
+    ),
     "transposed convolution": lambda n, m: (
         lambda x, w: F.conv_transpose1d(x, w, None, 2, 1, 1),
         randn(m, 2, n),
@@ -85,18 +97,35 @@ CALLS = {
         lambda x: F.max_pool2d(x - 9, 3, 2, 1, ceil_mode=True, return_indices=True),
         randn(1, 2, n, m),
     ),
-    "average pooling": lambda n, m: (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), randn(1, 2, n, m)),
-    "global pooling": lambda n, m: (
-        lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x - 9, (x.shape[2], 2), 1, return_indices=True)),
+    "average pooling": lambda n, m: (
+        lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
         randn(1, 2, n, m),
     ),
-    "the maximum over time": lambda n, m: (lambda x: F.max_pool1d(x - 9, x.shape[2], ceil_mode=True), randn(m, 2, n)),
-    "interpolation": lambda n, m: (lambda x: F.interpolate(x, (n + m, 7), mode="bilinear"), randn(1, 2, n, m)),
+    "global pooling": lambda n, m: (
+        lambda x: (
+            F.avg_pool2d(x, x.shape[2:]),
+            F.max_pool2d(x - 9, (x.shape[2], 2), 1, return_indices=True),
+        ),
+        randn(1, 2, n, m),
+    ),
+    "the maximum over time": lambda n, m: (
+        lambda x: F.max_pool1d(x - 9, x.shape[2], ceil_mode=True),
+        randn(m, 2, n),
+    ),
+    "interpolation": lambda n, m: (
+        lambda x: F.interpolate(x, (n + m, 7), mode="bilinear"),
+        randn(1, 2, n, m),
+    ),
     "batch norm": lambda n, m: (nn.BatchNorm1d(3), randn(n, 3, m)),
     "group norm": lambda n, m: (nn.GroupNorm(2, 4), randn(n, 4, m)),
     "layer norm": lambda n, m: (nn.LayerNorm(6), randn(n, m, 6)),
     "attention": lambda n, m: (attend, heads(n), heads(m), heads(m) + 1),
-    "causal attention": lambda n, m: (lambda *qkv: attend(*qkv, is_causal=True), heads(n), heads(n) + 1, heads(n) - 1),
+    "causal attention": lambda n, m: (
+        lambda *qkv: attend(*qkv, is_causal=True),
+        heads(n),
+        heads(n) + 1,
+        heads(n) - 1,
+    ),
     "causal attention of two lengths": lambda n, m: (
         lambda *qkv: attend(*qkv, is_causal=True, enable_gqa=True),
         *(heads(n), heads(m, 1), heads(m, 1) + 1),
@@ -108,7 +137,7 @@ CALLS = {
     ),
     "a batch of transforms": lambda n, m: (lambda x: torch.fft.rfft(x).abs(), randn(n, 8)),
     "another dtype's bits": lambda n, m: (lambda x: x.view(torch.uint8) + 1, randint(0, 999, n, m)),
-}  # fmt: skip
+}
 
 
 def count(name):
@@ -129,11 +158,14 @@ def test_results_are_exact_and_compiles_stop(name):
 # docs/compiling.md lists these.
 EXACT_CALLS = {
     "transform": lambda n: (lambda x: torch.fft.rfft(x).abs(), randn(2, n)),
-    "factorization": lambda n: (lambda x: torch.linalg.cholesky(x @ x.t() + 9 * torch.eye(n, device=x.device)), randn(n, 2)),
+    "factorization": lambda n: (
+        lambda x: torch.linalg.cholesky(x @ x.t() + 9 * torch.eye(n, device=x.device)),
+        randn(n, 2),
+    ),
     "normalized width": lambda n: (lambda x: F.layer_norm(x, [n]), randn(2, n)),
     "channels": lambda n: (F.conv1d, randn(1, n, 6), randn(2, n, 3)),
     "kernel": lambda n: (F.conv1d, randn(1, 2, 20), randn(2, 2, n)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", EXACT_CALLS)
