@@ -62,7 +62,7 @@ typedef struct monomial {
 static int degree_of(const lz_symbols *symbols, int symbol) {
   if (symbol < 0) return 0;
   const lz_symbol_use *use = &symbols->uses[symbol];
-  int degree = !use->terms;
+  int degree = use->term_count == 0;
   for (int i = 0; i < use->term_count; i++) degree += degree_of(symbols, use->terms[i].symbol);
   return degree;
 }

@@ -155,6 +155,7 @@ lz_status lz_array_repad(lz_array *array, int device, const lz_array_padding *pa
   static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;  // For every chain of copies.
   pthread_mutex_lock(&mutex);
   lz_array *found = array;
+  LZ_INVARIANT(found);
   while (found && !(found->shards[0] && lz_array_is_padded_so(found, padding))) found = found->repadded;
   *out_array = found ? lz_array_retain(found) : NULL;
   pthread_mutex_unlock(&mutex);
