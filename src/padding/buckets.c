@@ -61,8 +61,9 @@ static int64_t new_bucket(const lz_costs *costs, int64_t size) {
 static int64_t bucket_at(int index) { return (int64_t)(2 + index % 2) << index / 2; }
 
 int64_t lz_bucket(const lz_costs *costs, int64_t size, lz_bucket_set used) {
-  for (int i = kBucketCount - 1; i >= 0 && bucket_at(i) >= size; i--) {
-    if (used >> i & 1 && lz_can_afford(costs, size, bucket_at(i))) return bucket_at(i);
+  for (int i = 0; i < kBucketCount; i++) {
+    if (used >> i & 1 && bucket_at(i) >= size && lz_can_afford(costs, size, bucket_at(i)))
+      return bucket_at(i);
   }
   return new_bucket(costs, size);
 }

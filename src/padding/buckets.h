@@ -26,7 +26,8 @@ typedef uint64_t lz_bucket_set;
 
 // Does nothing for a capacity that is no bucket.
 void lz_bucket_set_add(lz_bucket_set *set, int64_t capacity);
-// One of those used before, if any suits.
+// The narrowest of those used before, if any suits. So a size keeps its bucket when longer ones come, and the
+// step that reads the result keeps its program.
 int64_t lz_bucket(const lz_costs *costs, int64_t size, lz_bucket_set used);
 
 #endif  // LZ_PADDING_BUCKETS_H_

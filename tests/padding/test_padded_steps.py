@@ -149,6 +149,18 @@ def test_a_cheap_dimension_has_few_buckets():
     assert len(texts_of(job)) == 4
 
 
+def test_a_second_epoch_compiles_nothing_where_a_cheap_step_feeds_a_costly_one():
+    def job(epochs):
+        weight = torch.empty(1024, 1024).to("xla")
+        for length in [90, 91, 92, 150, 250, 300] * epochs:
+            rows = torch.empty(length, 1).to("xla").repeat(1, 1024)
+            torch_xla.sync()
+            _kept = rows @ weight
+            torch_xla.sync()
+
+    assert len(texts_of(lambda: job(2))) == len(texts_of(lambda: job(1)))
+
+
 # ---- Arrays between steps ----
 
 
