@@ -47,7 +47,9 @@ def test_the_profile_of_mnist_names_the_slow_lines_and_the_cure_keeps_the_loss(t
 
     (slow_loss, slow), (mended_loss, mended) = profile(), profile("--mended")
     assert "losses[is_hard]" in slow["Fallbacks"] and "loss.item()" in slow["Syncs"]
-    assert "losses[is_hard]" in slow["Compiling"] and "sizes that change are inputs" in slow["Compiling"]
+    # Only the three slowest of the four compiles are listed, and two of the four are for a new size.
+    assert "losses[is_hard]" in slow["Compiling"] and "aten::mean reads float32[" in slow["Compiling"]
+    assert re.search(r"becomes an input of the program|sizes that change are inputs", slow["Compiling"])
     assert "Fallbacks" not in mended and "loss.item()" not in mended.get("Syncs", "")
     assert "Unlike in program" not in mended["Compiling"]
     assert mended_loss == pytest.approx(slow_loss, abs=2e-4)
