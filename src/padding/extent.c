@@ -133,12 +133,6 @@ lz_value lz_extent_is_true(lz_extent *extent) {
 
 // ---- Padded values ----
 
-lz_shape lz_padded_shape(lz_extent *const *extents, int rank) {
-  lz_shape shape = {rank};
-  for (int i = 0; i < rank; i++) shape.dims[i] = extents[i]->capacity;
-  return shape;
-}
-
 static lz_value mask_along(lz_value x, int dim, lz_extent *extent) {
   return lz_broadcast_along(lz_extent_is_true(extent), lz_shape_of(x), lz_axis(dim));
 }

@@ -55,7 +55,6 @@ lz_value lz_extent_is_true(lz_extent *extent);
 lz_value lz_extent_place_of(const lz_extent *extent, lz_value positions);
 lz_value lz_extent_position_of(const lz_extent *extent, lz_value places);
 
-lz_shape lz_padded_shape(lz_extent *const *extents, int rank);
 // True at the places that are no padding along any of `axes`. NULL if all are.
 lz_value lz_padded_mask(const lz_padded *x, lz_axes axes);
 // Sets the padding along `axes`.

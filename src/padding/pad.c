@@ -262,10 +262,3 @@ void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_co
   free(self.mapped);
   free(self.scratch.items);
 }
-
-void lz_padded_graph_release(lz_padded_graph *padded) {
-  lz_graph_release(&padded->graph);
-  free((void *)padded->outputs.items);
-  free((void *)padded->output_paddings.items);
-  free((void *)padded->input_paddings.items);
-}

@@ -35,6 +35,5 @@ bool lz_pads_only_plain_form(const lz_node *node);
 // `source` is what the family was last visited with. The family remembers the buckets.
 void lz_pad_graph(const lz_graph *source, const lz_value *outputs, int output_count, lz_family *family,
                   lz_pad_mode mode, lz_padded_graph *out_padded);
-void lz_padded_graph_release(lz_padded_graph *padded);
 
 #endif  // LZ_PADDING_PAD_H_
