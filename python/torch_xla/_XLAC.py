@@ -22,6 +22,17 @@ def _xla_get_default_device() -> str:
     return str(_devices.device())
 
 
+def _xla_sync_multi(
+    tensors: Sequence[torch.Tensor],
+    devices: Sequence[str] = (),
+    wait: bool = True,
+    sync_xla_data: bool = True,
+) -> None:
+    """Also computes all else that is pending on the tensors' devices."""
+    for index in {tensor.get_device() for tensor in tensors if _devices.is_xla_tensor(tensor)}:
+        lazuli.runtime.end_step(wait=wait, index=index)
+
+
 def _get_xla_tensors_hlo(tensors: Sequence[torch.Tensor]) -> str:
     """As StableHLO."""
     return lazuli.runtime.stablehlo(tensors)

@@ -150,6 +150,105 @@ static lz_value batch_norm_backward(lz_call *call) {
   return return_gradients(call, 9, grads, dtype, LZ_SHAPE(channels));
 }
 
+// ---- Batch normalization over several ranks, in the parts between which they exchange statistics ----
+//
+// The CPU has none of these, so they follow CUDA, whose statistics are always wide. They take empty batches.
+
+static lz_value rank_input(lz_call *call, int index) {
+  lz_value x = lz_arg_wide(call, index);
+  return lz_rank(x) < 2 ? lz_fail(call, "input %s has no channel dimension", LZ_SHOW(lz_shape_of(x))) : x;
+}
+
+static lz_value channel_arg(lz_call *call, int index, lz_value x, const char *name) {
+  return vector_arg(call, index, lz_dim(x, 1), name);
+}
+
+static lz_value return_statistics(lz_call *call, lz_value mean, lz_value variance, lz_value epsilon) {
+  lz_set_result(call, 1, lz_rsqrt(lz_add(variance, epsilon)));
+  call->dtype = lz_dtype_widen(call->dtype);
+  return mean;
+}
+
+static lz_value batch_norm_stats(lz_call *call) {
+  lz_value x = rank_input(call, 0), epsilon = lz_arg_wide(call, 1);
+  if (lz_failed(call)) return NULL;
+  lz_axes axes = lz_axes_range(0, lz_rank(x)) & ~lz_axis(1);
+  lz_value guess = lz_mean(x, axes), distance = lz_sub(x, lz_per_channel(guess, x));
+  lz_moments moments = lz_moments_about(guess, lz_mean(distance, axes), lz_mean(lz_square(distance), axes));
+  return return_statistics(call, moments.mean, moments.variance, epsilon);
+}
+
+// The mean of `rows`, [ranks, channels], by the ranks' counts. A rank without samples may hold anything.
+static lz_value mean_over_ranks(lz_value rows, lz_value counts) {
+  lz_value shares =
+      lz_broadcast_along(lz_div(counts, lz_sum(counts, lz_axis(0))), lz_shape_of(rows), lz_axis(0));
+  return lz_sum(lz_replace_where(lz_equals(shares, 0), 0, lz_mul(rows, shares)), lz_axis(0));
+}
+
+// Argument 7 is a count for each rank, or one number for all.
+static lz_value batch_norm_gather_stats(lz_call *call) {
+  lz_value x = rank_input(call, 0), means = lz_arg_wide(call, 1), epsilon = lz_arg_wide(call, 6);
+  if (lz_failed(call)) return NULL;
+  lz_shape shape = LZ_SHAPE(lz_rank(means) ? lz_dim(means, 0) : 1, lz_dim(x, 1));
+  if (!lz_require_shape(call, 1, shape, "means") || !lz_require_shape(call, 2, shape, "invstds")) return NULL;
+  lz_value counts = lz_arg_at(call, 7)->kind == LZ_ARG_SCALAR
+                        ? lz_broadcast(lz_arg_wide(call, 7), LZ_SHAPE(shape.dims[0]))
+                        : vector_arg(call, 7, shape.dims[0], "counts");
+  lz_value variances = lz_at_least(lz_sub(lz_reciprocal(lz_square(lz_arg_wide(call, 2))), epsilon), 0);
+  lz_value mean = mean_over_ranks(means, counts), total = lz_sum(counts, lz_axis(0));
+  lz_value variance = mean_over_ranks(lz_add(variances, lz_square(lz_sub(means, mean))), counts);
+  lz_value unbiased = lz_mul(variance, lz_div(total, lz_sub(total, lz_const_like(total, 1))));
+  // Without two samples there is no estimate, and the host cannot see that to refuse it.
+  lz_value is_too_few = lz_below(total, 2);
+  lz_value momentum = lz_replace_where(is_too_few, 0, lz_arg_wide(call, 5));
+  if (!lz_arg_is_none(call, 3)) {
+    update_running(call, 3, running_mean(call, x), lz_replace_where(is_too_few, 0, mean), momentum);
+  }
+  if (!lz_arg_is_none(call, 4)) {
+    update_running(call, 4, running_var(call, x), lz_replace_where(is_too_few, 0, unbiased), momentum);
+  }
+  return return_statistics(call, mean, variance, epsilon);
+}
+
+static lz_value batch_norm_elemt(lz_call *call) {
+  lz_value x = rank_input(call, 0);
+  if (lz_failed(call)) return NULL;
+  lz_value centered = lz_sub(x, lz_per_channel(channel_arg(call, 3, x, "mean"), x));
+  lz_value scale = lz_mul(weight_arg(call, 1, lz_dim(x, 1)), channel_arg(call, 4, x, "invstd"));
+  return lz_add(lz_mul(centered, lz_per_channel(scale, x)),
+                lz_per_channel(bias_arg(call, 2, lz_dim(x, 1)), x));
+}
+
+// The sums of the gradient and of its product with the centered input, then the parameters' gradients.
+static lz_value batch_norm_backward_reduce(lz_call *call) {
+  lz_dtype dtype = parameter_dtype(call, LZ_ARG(4));
+  lz_value x = rank_input(call, 1), grad = lz_arg_wide(call, 0);
+  if (!lz_require_shape(call, 0, lz_shape_of(x), "a gradient")) return NULL;
+  lz_value centered = lz_sub(x, lz_per_channel(channel_arg(call, 2, x, "mean"), x));
+  lz_value sum = lz_sum_per_channel(grad), centered_sum = lz_sum_per_channel(lz_mul(grad, centered));
+  lz_value weight_grad = lz_mul(centered_sum, channel_arg(call, 3, x, "invstd"));
+  lz_set_result(call, 1, lz_arg_bool(call, 5) ? centered_sum : NULL);
+  lz_set_result(call, 2, lz_arg_bool(call, 6) ? lz_convert(weight_grad, dtype) : NULL);
+  lz_set_result(call, 3, lz_arg_bool(call, 7) ? lz_convert(sum, dtype) : NULL);
+  call->dtype = lz_dtype_widen(call->dtype);
+  return lz_arg_bool(call, 5) ? sum : NULL;
+}
+
+// Takes those two sums, added up over the ranks.
+static lz_value batch_norm_backward_elemt(lz_call *call) {
+  lz_value x = rank_input(call, 1), grad = lz_arg_wide(call, 0);
+  if (!lz_require_shape(call, 0, lz_shape_of(x), "a gradient")) return NULL;
+  lz_value centered = lz_sub(x, lz_per_channel(channel_arg(call, 2, x, "mean"), x));
+  lz_value inverse_std = channel_arg(call, 3, x, "invstd");
+  lz_value total = lz_sum(lz_flatten(lz_arg_wide(call, 7)), lz_axis(0));
+  lz_value mean_grad = lz_div(channel_arg(call, 5, x, "sum_dy"), total);
+  lz_value slope = lz_mul(lz_div(channel_arg(call, 6, x, "sum_dy_xmu"), total), lz_square(inverse_std));
+  lz_value rest =
+      lz_sub(lz_sub(grad, lz_per_channel(mean_grad, x)), lz_mul(centered, lz_per_channel(slope, x)));
+  lz_keep_channels_last(call, 0, 1);
+  return lz_mul(rest, lz_per_channel(lz_mul(weight_arg(call, 4, lz_dim(x, 1)), inverse_std), x));
+}
+
 // ---- Layer normalization ----
 
 // The input at argument `index` as [rows, width], by the normalized_shape that follows it.
@@ -269,6 +368,13 @@ LZ_OP_FAMILY(normalization,  //
              {"_batch_norm_no_update", "default", batch_norm_no_update, LZ_KIND_FLOAT, LZ_OP_KEEPS_FORMAT},
              {"native_batch_norm_backward", "default", batch_norm_backward, LZ_KIND_FLOAT, 0, LZ_ARG(1)},
              {"batch_norm_backward", "default", batch_norm_backward, LZ_KIND_FLOAT, 0, LZ_ARG(1)},
+             {"batch_norm_stats", "default", batch_norm_stats, LZ_KIND_FLOAT},
+             {"batch_norm_gather_stats", "default", batch_norm_gather_stats, LZ_KIND_FLOAT},
+             {"batch_norm_gather_stats_with_counts", "default", batch_norm_gather_stats, LZ_KIND_FLOAT},
+             {"batch_norm_elemt", "default", batch_norm_elemt, LZ_KIND_FLOAT, LZ_OP_KEEPS_FORMAT},
+             {"batch_norm_backward_reduce", "default", batch_norm_backward_reduce, LZ_KIND_FLOAT, 0,
+              LZ_ARG(1)},
+             {"batch_norm_backward_elemt", "default", batch_norm_backward_elemt, LZ_KIND_FLOAT, 0, LZ_ARG(1)},
              {"native_layer_norm", "default", layer_norm, LZ_KIND_FLOAT},
              {"native_layer_norm_backward", "default", layer_norm_backward, LZ_KIND_FLOAT, 0, LZ_ARG(1)},
              {"native_group_norm", "default", group_norm, LZ_KIND_FLOAT, LZ_OP_KEEPS_FORMAT},

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import assert_matches_cpu, assert_same_error, count_compiles, rand, randn
+from support.harness import assert_matches_cpu, assert_same_error, count_compiles, no_fallback, rand, randn
 from torch import nn
 
 
@@ -71,3 +71,38 @@ def test_epsilon_and_momentum_are_inputs():
 )
 def test_errors(layer, x, message):
     assert message in str(assert_same_error(layer, x))
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 0, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_the_parts_of_sync_batch_norm_add_up_to_one_batch(dtype, sizes):
+    """The CPU lacks them, so its oracle is the whole batch."""
+    wide = torch.promote_types(dtype, torch.float32)
+    layer, whole = trained(nn.BatchNorm1d(3, dtype=wide)), randn(4, 3, 5, dtype=dtype).requires_grad_()
+    weight, bias, *running, _ = (tensor.to("xla") for tensor in layer.state_dict().values())
+    (expected := layer(whole)).backward(cotangent := randn(4, 3, 5, dtype=dtype))
+    xs, grads = whole.detach().to("xla").split(sizes), cotangent.to("xla").split(sizes)
+    counts = torch.tensor(sizes, dtype=torch.int32).to("xla") * 5
+    with no_fallback():
+        each = map(torch.stack, zip(*(torch.batch_norm_stats(x, 1e-5) for x in xs), strict=True))
+        if len(set(sizes)) == 1:
+            statistics = torch.batch_norm_gather_stats(xs[0], *each, *running, 0.1, 1e-5, 10)
+        else:
+            statistics = torch.batch_norm_gather_stats_with_counts(xs[0], *each, *running, 0.1, 1e-5, counts)
+        y = torch.cat([torch.batch_norm_elemt(x, weight, bias, *statistics, 1e-5) for x in xs])
+        saved = [(grad, x, *statistics, weight) for grad, x in zip(grads, xs, strict=True)]
+        reduced = [torch.batch_norm_backward_reduce(*given, True, True, True) for given in saved]
+        sums = [sum(parts) for parts in zip(*reduced, strict=True)]
+        x_grad = torch.cat([torch.batch_norm_backward_elemt(*given, *sums[:2], counts) for given in saved])
+    tolerance = 0.05 if dtype == torch.bfloat16 else 1e-5
+    torch.testing.assert_close(
+        [y, x_grad, *sums[2:], *running],
+        [expected, whole.grad, layer.weight.grad, layer.bias.grad, layer.running_mean, layer.running_var],
+        check_device=False,
+        atol=tolerance,
+        rtol=tolerance,
+    )
+    with pytest.raises(RuntimeError, match="expected mean of 3 elements, but got 2"):
+        torch.batch_norm_elemt(xs[0], None, None, weight[:2], weight, 1e-5)
+    with pytest.raises(RuntimeError, match="has no channel dimension"):
+        torch.batch_norm_stats(weight, 1e-5)

@@ -1,17 +1,19 @@
-"""Collectives that autograd can pass through.
+"""Collectives that autograd can pass through, and layers that span the ranks.
 
-As in PyTorch/XLA, their backward passes do not communicate: they take it that every rank computes the same
-loss from the result, and give that loss's gradient for this rank's input.
+As in PyTorch/XLA, the backward passes of `all_reduce` and `all_gather` do not communicate: they take it that
+every rank computes the same loss from the result, and give that loss's gradient for this rank's input. Those
+of the others do, and serve ranks that each have a batch and a loss of their own.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from lazuli.ranks import place
 from lazuli.ranks.jobs import Groups
-from torch_xla import _collectives
+from torch_xla import _collectives, _sync_batch_norm
 
 
 class AllReduce(torch.autograd.Function):
@@ -54,3 +56,80 @@ def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Grou
 
 def all_gather(value: Tensor, dim: int = 0) -> Tensor:
     return AllGather.apply(value, dim)  # type: ignore[no-any-return]
+
+
+class AllReduceSumLayer(torch.autograd.Function):
+    """The sum over the ranks, of values and of gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Any:
+        return _collectives.all_reduce(_collectives.REDUCE_SUM, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _collectives.all_reduce(_collectives.REDUCE_SUM, grad)
+
+
+class _ShardedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, w: Tensor, x: Tensor) -> Any:
+        ctx.size = place.current().size
+        # Of every rank's columns, the rows that this rank's part of the weight multiplies.
+        rows = _collectives.all_to_all(x, 0, 1, ctx.size)
+        partial = w @ rows
+        ctx.save_for_backward(w, rows)
+        return _collectives.reduce_scatter(_collectives.REDUCE_SUM, partial, 1.0, 1, ctx.size).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        w, rows = (
+            saved.to(grad.dtype) for saved in ctx.saved_tensors
+        )  # Autocast may have narrowed the result.
+        grads, (needs_w, needs_x) = _collectives.all_gather(grad, 1), ctx.needs_input_grad
+        return (
+            grads @ rows.mH / ctx.size if needs_w else None,
+            _collectives.all_to_all(w.mH @ grads, 1, 0, ctx.size) if needs_x else None,
+        )
+
+
+def distributed_mm(w: Tensor, x: Tensor, split: int = 1) -> Tensor:
+    """`torch.cat(every rank's w, 1) @ x`, for `split` runs of the columns of `x` in turn.
+
+    Each rank has its own `x`, whose gradient is that of its own loss. That of `w` is the mean over the ranks.
+    """
+    size = place.current().size
+    if w.dim() != 2 or x.dim() != 2 or x.size(0) != w.size(1) * size:
+        raise ValueError(
+            f"distributed_mm: cannot multiply {size} parts of {list(w.shape)} by {list(x.shape)}"
+        )
+    if split < 1:
+        raise ValueError(f"distributed_mm: split must be at least 1, not {split}")
+    return torch.cat([_ShardedMatmul.apply(w, columns) for columns in x.chunk(split, 1)], 1)
+
+
+class SyncBatchNorm(nn.Module):
+    """Normalizes [batch, channel, ...] by the statistics of all ranks' batches, which may differ in size."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
+        super().__init__()
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.weight = nn.Parameter(torch.ones(num_features))
+        self.bias = nn.Parameter(torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        if batch.dim() < 2 or batch.size(1) != self.num_features:
+            raise ValueError(
+                f"SyncBatchNorm expected [batch, {self.num_features}, ...], not {list(batch.shape)}"
+            )
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        if not self.training or place.current().size == 1:
+            return F.batch_norm(batch, *state, self.training, self.momentum, self.eps)
+        return _sync_batch_norm.normalize(batch, *state, self.momentum, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"

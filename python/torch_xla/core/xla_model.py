@@ -1,21 +1,25 @@
 """The functions that training scripts know as `xm`."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
 import torch
 
 import lazuli.runtime
 from lazuli.export import bytecode
-from torch_xla import _devices, _steps, _transfer, runtime
+from torch_xla import _XLAC, _collectives, _devices, _steps, _transfer, runtime
+from torch_xla._buckets import all_gather_bucketized as all_gather_bucketized
+from torch_xla._buckets import all_reduce_bucketized_gradients as all_reduce_bucketized_gradients
+from torch_xla._buckets import reduce_scatter_bucketized as reduce_scatter_bucketized
+from torch_xla._channels import recv as recv
+from torch_xla._channels import send as send
 from torch_xla._collectives import REDUCE_AND as REDUCE_AND
 from torch_xla._collectives import REDUCE_MAX as REDUCE_MAX
 from torch_xla._collectives import REDUCE_MIN as REDUCE_MIN
 from torch_xla._collectives import REDUCE_MUL as REDUCE_MUL
 from torch_xla._collectives import REDUCE_OR as REDUCE_OR
 from torch_xla._collectives import REDUCE_SUM as REDUCE_SUM
-from torch_xla._collectives import _fetch_gradients as _fetch_gradients
 from torch_xla._collectives import all_gather as all_gather
 from torch_xla._collectives import all_reduce as all_reduce
 from torch_xla._collectives import all_to_all as all_to_all
@@ -99,6 +103,20 @@ def wait_device_ops(devices: Sequence[Device] = ()) -> None:
     _steps.wait_for_background_closures()
 
 
+def unlazy(tensors: Iterable[torch.Tensor]) -> None:
+    """Computes the tensors, with all else that is pending on their devices, and waits."""
+    _XLAC._xla_sync_multi(list(tensors))
+
+
+def _fetch_gradients(optimizer: Any) -> list[torch.Tensor]:
+    """Aliases of the gradients that are left to average, which those of FSDP's parts are not."""
+    return [
+        parameter.grad.data
+        for parameter in _collectives._parameters_of(optimizer)
+        if parameter.grad is not None and not getattr(parameter, _collectives.IS_SHARD, False)
+    ]
+
+
 def optimizer_step(
     optimizer: Any,
     barrier: bool = False,
@@ -107,7 +125,8 @@ def optimizer_step(
     pin_layout: bool = True,
 ) -> Any:
     """Averages the gradients and returns `optimizer.step(**optimizer_args)`. `barrier` then marks a step."""
-    reduce_gradients(optimizer, groups)
+    if groups or not getattr(optimizer, "_averages_over_all_ranks", False):
+        reduce_gradients(optimizer, groups)
     loss = optimizer.step(**(optimizer_args or {}))
     if barrier:
         mark_step()
@@ -137,6 +156,29 @@ def get_stablehlo(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) 
 def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) -> bytes:
     """`get_stablehlo` as a portable artifact. Needs jaxlib."""
     return bytecode.from_text(get_stablehlo(tensors))
+
+
+class ToXlaTensorArena:
+    """Converts the chosen tensors of a nested value, all in one call."""
+
+    def __init__(
+        self,
+        convert_fn: Callable[[list[torch.Tensor]], Sequence[Any]],
+        select_fn: Callable[[torch.Tensor], bool],
+    ) -> None:
+        self._convert, self._select = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        chosen: list[torch.Tensor] = []
+
+        def collect(tensor: torch.Tensor) -> torch.Tensor:
+            if self._select(tensor):
+                chosen.append(tensor)
+            return tensor
+
+        _transfer.map_tensors(inputs, collect)
+        converted = dict(zip(map(id, chosen), self._convert(chosen) if chosen else (), strict=True))
+        return _transfer.map_tensors(inputs, lambda tensor: converted.get(id(tensor), tensor))
 
 
 class RateTracker:
