@@ -1,7 +1,7 @@
 """PyTorch/XLA's API, served by Lazuli. Importing it adds the `xla` device to torch and starts nothing."""
 
 import lazuli
-from torch_xla import _XLAC, _distribution, _sync_batch_norm, experimental, runtime
+from torch_xla import _XLAC, _distribution, _hugging_face, _sync_batch_norm, experimental, runtime
 from torch_xla._compile import compile
 from torch_xla._devices import device, device_count, devices, real_devices
 from torch_xla._fastai import patches as _fastai_patches
@@ -36,4 +36,5 @@ __all__ = [
 lazuli.attach()
 _distribution.install(__version__)
 _sync_batch_norm.install()
+_hugging_face.install()
 _fastai_patches.install()

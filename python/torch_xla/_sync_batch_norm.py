@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from lazuli.patches import registry
 from lazuli.ranks import place
 from torch_xla import _collectives
+from torch_xla._devices import is_xla_tensor
 
 
 def _gather(row: Tensor, group: dist.ProcessGroup | None) -> Tensor:
@@ -67,7 +69,7 @@ class _Normalize(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, None, None, None, None
 
 
-@torch._disable_dynamo  # A schema hides that the running statistics are written, so a graph would drop that.
+@_disable_dynamo  # A schema hides that the running statistics are written, so a graph would drop that.
 def normalize(
     x: Tensor,
     running_mean: Tensor | None,
@@ -79,14 +81,14 @@ def normalize(
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """As `F.batch_norm` in training, over the ranks of `group` or else of the job."""
-    if not x.is_xla:
+    if not is_xla_tensor(x):
         raise ValueError(f"SyncBatchNorm expected its input on the xla device, not on {x.device}")
     running = running_mean, running_var
     return _Normalize.apply(x, weight, bias, running, momentum, eps, group)  # type: ignore[no-any-return]
 
 
 def _forward(forward: Callable[..., Tensor], self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-    if not (self.training and input.is_xla):
+    if not (self.training and is_xla_tensor(input)):
         return forward(self, input)
     group = (self.process_group or dist.group.WORLD) if dist.is_initialized() else None
     if (place.current().size if group is None else dist.get_world_size(group)) <= 1:

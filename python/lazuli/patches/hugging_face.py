@@ -8,7 +8,7 @@ import torch
 
 from lazuli import runtime
 from lazuli.patches import registry
-from lazuli.patches.imports import after_import
+from lazuli.patches.imports import after_import, catch_up
 from lazuli.ranks import place
 
 
@@ -25,6 +25,7 @@ def _accept_xla(module: Any) -> None:
 
 def _initialize_state(initialize: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
     """Off a TPU it reads LOCAL_RANK, which a lone process lacks."""
+    catch_up()  # Every `Trainer` comes through here.
     initialize(state, *args, **kwargs)
     if state.backend == "xla" and state.local_process_index < 0:
         state.local_process_index = place.current().local_rank

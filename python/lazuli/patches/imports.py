@@ -57,6 +57,11 @@ class _Finder:
 _finder = _Finder()
 
 
+def catch_up() -> None:
+    """Acts on modules that were themselves importing torch_xla, in case nothing has been imported since."""
+    _finder.act_on_loaded()
+
+
 def after_import(name: str, action: _Action) -> None:
     """Calls `action(module)` now if the module is loaded, and each time that it is. One action a name."""
     _finder.actions[name] = action

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from lazuli.ranks.jobs import Groups
-from torch_xla import _collectives, _devices, _steps, _transfer
-from torch_xla.distributed.fsdp import state_dict_utils
+from torch_xla import _devices, _steps, _transfer
+from torch_xla.distributed.fsdp import _parts, state_dict_utils
 from torch_xla.distributed.fsdp._shards import Shards
 from torch_xla.distributed.fsdp.wrap import wrap_children
 
@@ -97,6 +96,8 @@ class XlaFullyShardedDataParallel(nn.Module):
             param_init_fn(module)
         self._fsdp_wrapped_module = module
         self._shards.take(module, _devices.device(), compute_dtype)
+        for item in self._shards.items:
+            _parts.mark(item.part, item.whole.shape, sharding_groups)
         _move_buffers(module, buffer_dtype or compute_dtype)
         for inner in self._wrappers()[1:]:
             inner._is_root = False
@@ -193,20 +194,11 @@ class XlaFullyShardedDataParallel(nn.Module):
         for wrapper in self._wrappers() if recursive else [self]:
             wrapper._divisors = (pre, post)
 
-    @torch.no_grad()
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, groups: Groups | None = None
     ) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_`, with the norm over all ranks' parts."""
-        parameters = [p for p in self.parameters() if p.grad is not None and p.numel()]
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], norm_type)
-        norm, groups = norm.to(_devices.device(), torch.float32), groups or self._shards.groups
-        if norm_type == math.inf:
-            total: Tensor = _collectives.all_reduce("max", norm, groups=groups)
-        else:
-            total = _collectives.all_reduce("sum", norm**norm_type, groups=groups) ** (1 / norm_type)
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
-        return total
+        return _parts.clip_grad_norm_(self.parameters(), max_norm, norm_type, groups)
 
     def get_original_names_and_sharded_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(state_dict_utils.original_name(name), part) for name, part in self.named_parameters()]
