@@ -1,5 +1,6 @@
-// Collectives, for python/lazuli/device_collectives.py.
-#include <c10/util/ScopeExit.h>
+// Collectives, for python/lazuli/device_collectives.py and ranks/payloads.py. A promise crosses to Python as
+// its address.
+#include <bit>
 
 #include "adapter.h"
 
@@ -7,27 +8,42 @@ namespace lazuli {
 namespace {
 
 std::vector<at::Tensor> run_collective(int64_t kind, at::TensorList tensors, const std::string &reduction,
-                                       c10::IntArrayRef positions, c10::IntArrayRef processes) {
+                                       c10::IntArrayRef positions) {
   const std::vector<lz_tensor> inputs = core_tensors(tensors);
   const lz_collective collective = {static_cast<lz_collective_kind>(kind), reduction.c_str(),
                                     positions.data(), static_cast<int>(positions.size())};
-  lz_outputs outputs = {};
-  const auto release = c10::make_scope_exit([&] { lz_outputs_release(&outputs); });
-  const lz_status status =
-      processes.empty()
-          ? lz_collective_run(&collective, inputs.data(), static_cast<int>(inputs.size()), &outputs)
-          : lz_collective_join(&collective, processes.data(), static_cast<int>(processes.size()),
-                               &inputs.at(0), &outputs);
+  Outputs outputs;
+  check(lz_collective_run(&collective, inputs.data(), static_cast<int>(inputs.size()), &outputs));
   std::vector<at::Tensor> results;
-  results.reserve(outputs.count);
-  for (int i = 0; i < outputs.count; i++)
-    results.push_back(adopt_output(outputs.items[i], tensors[i].device()));
-  check(status);
+  for (const at::Tensor &tensor : tensors) results.push_back(outputs.take(tensor.device()));
   return results;
+}
+
+// With no results, the sources are only sent.
+std::vector<int64_t> create_promises(at::TensorList sources, at::TensorList results) {
+  std::vector<lz_tensor> targets = core_tensors(results);
+  targets.resize(sources.size());
+  std::vector<lz_promise *> promises(sources.size());
+  const lz_status status = lz_promises_create(core_tensors(sources).data(), targets.data(),
+                                              static_cast<int>(sources.size()), promises.data());
+  try {
+    check(status);
+  } catch (const std::exception &) {  // A callback can raise though the call succeeded.
+    for (lz_promise *promise : promises) {
+      if (promise != nullptr) lz_promise_break(promise, "the collective was interrupted");
+    }
+    throw;
+  }
+  std::vector<int64_t> addresses;
+  for (lz_promise *promise : promises) addresses.push_back(std::bit_cast<int64_t>(promise));
+  return addresses;
 }
 
 }  // namespace
 
-void register_collectives(torch::Library &ops) { ops.def("collective", &run_collective); }
+void register_collectives(torch::Library &ops) {
+  ops.def("collective", &run_collective);
+  ops.def("create_promises", &create_promises);
+}
 
 }  // namespace lazuli

@@ -275,6 +275,9 @@ void fall_back(const OperatorHandle &op, Stack *stack) {
   if (composite) return op.callBoxedForDispatchKey(*composite, *stack);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CPU), op.operator_name(),
                               " has no kernel for the xla device, nor one for the CPU to fall back on");
+  // These write their arguments later, and their schemas do not say so.
+  TORCH_CHECK(op.operator_name().getNamespace() != "c10d", op.operator_name(),
+              " got xla tensors, which need a process group of the backend \"xla\"");
   run_on_host(op, stack);
 }
 

@@ -56,6 +56,7 @@ void check(lz_status status) {
   const lz_code code = lz_status_code(status);
   const std::string message = lz_status_message(status);
   lz_status_release(status);
+  if (code == LZ_BROKEN) call_python("lazuli::raise_rank_error", {message});
   TORCH_CHECK_INDEX(code != LZ_OUT_OF_RANGE, message);
   TORCH_CHECK_WITH(OutOfMemoryError, code != LZ_OUT_OF_MEMORY, message);
   TORCH_CHECK(false, message);

@@ -53,6 +53,7 @@ typedef enum lz_code {
   LZ_OUT_OF_MEMORY,
   LZ_INTERRUPTED,  // The host's `interrupted` callback ended a wait. The work itself goes on.
   LZ_INTERNAL,     // XLA failed, or Lazuli has a bug.
+  LZ_BROKEN,       // It needed the result of a promise that the host has broken.
 } lz_code;
 
 // NULL is success. Anything else belongs to the caller.
@@ -420,14 +421,36 @@ typedef struct lz_collective {
 // than one, it ends their devices' steps, runs by itself, and returns when it is done.
 LZ_API LZ_MUST_USE lz_status lz_collective_run(const lz_collective *collective, const lz_tensor *tensors,
                                                int count, lz_outputs *out_outputs);
-// The same among `count` processes that started with one store, each with one device. All of them make the
-// call, with their own tensor, and each gets its own result. It cannot be interrupted.
-LZ_API LZ_MUST_USE lz_status lz_collective_join(const lz_collective *collective, const int64_t *processes,
-                                                int count, const lz_tensor *tensor, lz_outputs *out_outputs);
 // For a plugin that finds the other processes by itself, and numbers them in its own way. Takes the
-// lz_device_id of each process's first device, in the order that lz_collective_join is to number them. Call
+// lz_device_id of each process's first device, in the order that lz_promise_join is to number them. Call
 // it once, before any collective.
 LZ_API LZ_MUST_USE lz_status lz_runtime_join(const int *device_ids, int count);
+
+// ---- Promises ----
+//
+// A collective among processes does not hold up recording. A *promise* stands for its result, which the host
+// makes from a *source* on another thread. Steps and reads that need the result wait for it, as does
+// lz_device_wait. One thread at a time may use a promise.
+
+typedef struct lz_promise lz_promise;
+
+// Takes each source as it is now, and queues their one device's pending work, also in an unbroken step. Each
+// result is contiguous and has its source's dtype, or else has no storage. All must have elements.
+LZ_API LZ_MUST_USE lz_status lz_promises_create(const lz_tensor *sources, const lz_tensor *results, int count,
+                                                lz_promise **out_promises);
+// Waits some tens of milliseconds at most for the source. If its step has failed, the result will give that
+// error too. The next two need a source that is computed.
+LZ_API LZ_MUST_USE lz_status lz_promise_poll(lz_promise *promise, bool *out_is_computed);
+// Row-major host memory with the source, and for the result. With `may_overwrite` they can be the same.
+LZ_API LZ_MUST_USE lz_status lz_promise_open(lz_promise *promise, bool may_overwrite, const void **out_source,
+                                             void **out_result);
+// Makes the result by XLA's collective among `count` processes that started with one store, each with one
+// device. All of them make the call, and it cannot be interrupted.
+LZ_API LZ_MUST_USE lz_status lz_promise_join(lz_promise *promise, const lz_collective *collective,
+                                             const int64_t *processes, int count);
+// Both end the promise, also if they fail. The first hands over the result that was made.
+LZ_API LZ_MUST_USE lz_status lz_promise_keep(lz_promise *promise);
+LZ_API void lz_promise_break(lz_promise *promise, const char *reason);
 
 // ---- SPMD: one device that spans all of the plugin's ----
 //

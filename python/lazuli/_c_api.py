@@ -79,6 +79,15 @@ class Bytes(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
+class Collective(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_int),
+        ("reduction", ctypes.c_char_p),
+        ("positions", ctypes.POINTER(ctypes.c_int64)),
+        ("position_count", ctypes.c_int),
+    )
+
+
 ExportFiles = Bytes * 4
 
 _TEXT, _INTS, _OUT_ADDRESS = ctypes.c_char_p, ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_void_p)
@@ -94,6 +103,15 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_offline_write_gpu_programs": (_TEXT, ctypes.c_int),
     "lz_runtime_join": (_INTS, ctypes.c_int),
     "lz_device_id": (ctypes.c_int, _INTS),
+    "lz_promise_poll": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_bool)),
+    "lz_promise_open": (ctypes.c_void_p, ctypes.c_bool, _OUT_ADDRESS, _OUT_ADDRESS),
+    "lz_promise_join": (
+        ctypes.c_void_p,
+        ctypes.POINTER(Collective),
+        ctypes.POINTER(ctypes.c_int64),
+        ctypes.c_int,
+    ),
+    "lz_promise_keep": (ctypes.c_void_p,),
     "lz_offline_set_run": (ctypes.c_int,),
     "lz_offline_compiler_create": (_TEXT, _TEXT, ctypes.POINTER(Topology), _OUT_ADDRESS),
     "lz_offline_gpu_compiler_create": (_TEXT, ctypes.POINTER(DescribedGpus), _OUT_ADDRESS),
@@ -120,6 +138,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_thread_set_grouping": (None, ctypes.c_int),
     "lz_thread_is_eager": (ctypes.c_bool,),
     "lz_thread_swap_digest": (ctypes.c_uint64, ctypes.c_uint64),
+    "lz_promise_break": (None, ctypes.c_void_p, _TEXT),
     "lz_capture_end": (None,),
     "lz_captured_graph_allow_apart": (None, ctypes.c_void_p),
     "lz_captured_graph_release": (None, ctypes.c_void_p),

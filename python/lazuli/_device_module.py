@@ -1,4 +1,4 @@
-"""`torch.xla`: what checkpointing, fork_rng and autocast look for in a device's module."""
+"""`torch.xla`: what checkpointing, fork_rng, autocast and FSDP look for in a device's module."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from lazuli import runtime
+from lazuli._queues import Event as Event
+from lazuli._queues import Stream as Stream
+from lazuli._queues import current_stream as current_stream
+from lazuli._queues import stream as stream
 from lazuli.runtime import current_device as current_device
 from lazuli.runtime import device_count as device_count
 

@@ -24,8 +24,11 @@ def check_at_exit(check: Callable[[], None]) -> None:
 
 
 def _finish_child() -> None:
+    from lazuli.ranks import jobs  # It needs this module.
+
     try:
         runtime.finish()
+        jobs.finish()
     except Exception:
         traceback.print_exc()
         sys.stdout.flush()

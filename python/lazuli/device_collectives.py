@@ -34,13 +34,10 @@ class Collective(NamedTuple):
     positions: Sequence[int] = ()
 
 
-def run(
-    collective: Collective, tensors: Sequence[torch.Tensor], processes: Sequence[int] = ()
-) -> list[torch.Tensor]:
-    """With `processes`, which must have joined, each of them calls this with its one tensor."""
+def run(collective: Collective, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     kind, reduction, positions = collective
     indices = [operator.index(at) for at in positions]
-    return list(_native.call("collective", int(kind), list(tensors), reduction, indices, list(processes)))
+    return list(_native.call("collective", int(kind), list(tensors), reduction, indices))
 
 
 def all_reduce(tensors: Sequence[torch.Tensor], op: str) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""The collectives of `xm`. Each ends the step, and none records a gradient. `pin_layout` has no effect."""
+"""The collectives of `xm`. None records a gradient. `pin_layout` has no effect."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazuli.ranks import jobs, place
+from lazuli.device_collectives import Collective, Kind
+from lazuli.ranks import collectives, jobs, place
 from lazuli.ranks.calls import describe
+from lazuli.ranks.collectives import check_reduction
 from lazuli.ranks.jobs import Groups
-from lazuli.ranks.transport import check_reduction, scale_in_place
-from torch_xla import _transfer
+from torch_xla import _traced_collectives, _transfer
 from torch_xla._save import save
+from torch_xla._traced_collectives import members_of
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_MIN, REDUCE_MAX, REDUCE_AND, REDUCE_OR = (
     "sum",
@@ -27,12 +29,40 @@ REDUCE_SUM, REDUCE_MUL, REDUCE_MIN, REDUCE_MAX, REDUCE_AND, REDUCE_OR = (
 IS_SHARD = "_is_sharded"
 
 
-def _group_size(groups: Groups | None) -> int:
-    return len(jobs.members(groups)[1])
-
-
 def _plain(groups: Groups | None) -> list[list[int]] | None:
-    return [list(map(int, group)) for group in groups] if groups else None
+    return [[int(rank) for rank in group] for group in groups] if groups else None
+
+
+def _group_size(groups: Groups | None) -> int:
+    return len(members_of(str(_plain(groups) or "")))
+
+
+def _run(
+    name: str,
+    collective: Collective,
+    tensors: Sequence[Tensor],
+    groups: Groups | None,
+    scale: float = 1,
+    unseen: object = None,
+    **options: object,
+) -> list[Tensor]:
+    """`options` and `unseen` are what else the ranks must agree on. Messages show the first."""
+    shown = {**options, "groups": _plain(groups)}
+    words = ", ".join([f"{key}={value!r}" for key, value in shown.items() if value is not None])
+    kind, reduction, positions = collective
+    run = _traced_collectives.operator if torch.compiler.is_compiling() else _traced_collectives.run
+    sources, group_text = [tensor.detach() for tensor in tensors], str(_plain(groups) or "")
+    return list(
+        run(
+            sources, int(kind), reduction, list(positions), group_text, float(scale), name, words, str(unseen)
+        )
+    )
+
+
+def _overwrite(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    with torch.no_grad():
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)
 
 
 def _tensor_list(name: str, tensors: Any) -> list[Tensor]:
@@ -68,34 +98,31 @@ def _deliver(name: str, results: list[Tensor], output: Any, is_single: bool) -> 
     targets = _tensor_list(name, [output] if is_single else output)
     if (given := [list(t.shape) for t in targets]) != (wanted := [list(t.shape) for t in results]):
         raise ValueError(f"{name}: the output has the shapes {given}, but the result has {wanted}")
-    with torch.no_grad():
-        for target, result in zip(targets, results, strict=True):
-            target.copy_(result)
+    _overwrite(targets, results)
     return output
 
 
-def _reduce_in_place(
+def _reduce(
     name: str,
     reduction: str,
     tensors: list[Tensor],
     scale: float,
     groups: Groups | None,
     unseen: object = None,
-) -> None:
+) -> list[Tensor]:
     check_reduction(reduction, tensors)
-    call = describe(name, tensors, unseen, op=reduction, groups=_plain(groups))
-    with jobs.collective(call, tensors, groups) as transport:
-        transport.all_reduce(tensors, reduction, scale)
+    return _run(name, Collective(Kind.ALL_REDUCE, reduction), tensors, groups, scale, unseen, op=reduction)
 
 
 def all_reduce(
     reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups | None = None, pin_layout: bool = True
 ) -> Any:
     """`scale` times the reduction over the ranks: of a tensor as a new tensor, and of a list in place."""
-    is_single = isinstance(inputs, Tensor)
-    tensors = [inputs.detach().clone()] if is_single else _tensor_list("all_reduce", inputs)
-    _reduce_in_place("all_reduce", reduce_type, list({id(t): t for t in tensors}.values()), scale, groups)
-    return tensors[0] if is_single else inputs
+    if isinstance(inputs, Tensor):
+        return _reduce("all_reduce", reduce_type, [inputs], scale, groups)[0]
+    tensors = _tensor_list("all_reduce", inputs)
+    _overwrite(tensors, _reduce("all_reduce", reduce_type, tensors, scale, groups))
+    return inputs
 
 
 def all_gather(
@@ -112,9 +139,8 @@ def all_gather(
     tensors = _tensor_list("all_gather", [value] if is_single else value)
     for tensor in tensors:
         torch.atleast_1d(tensor).size(dim)  # type: ignore[no-untyped-call]  # Raises if there is no such dimension.
-    call = describe("all_gather", tensors, dim=dim, groups=_plain(groups))
-    with jobs.collective(call, tensors, groups) as transport:
-        results = [_join_rows(transport.all_gather(tensor), dim) for tensor in tensors]
+    gathered = _run("all_gather", Collective(Kind.ALL_GATHER), tensors, groups, dim=dim)
+    results = [_join_rows(rows, dim) for rows in gathered]
     return _deliver("all_gather", results, output, is_single)
 
 
@@ -135,10 +161,8 @@ def reduce_scatter(
     tensors = _tensor_list("reduce_scatter", [input] if is_single else input)
     check_reduction(reduce_type, tensors)
     parts = [_as_rows("reduce_scatter", tensor, scatter_dim, shard_count, groups) for tensor in tensors]
-    call = describe("reduce_scatter", tensors, op=reduce_type, dim=scatter_dim, groups=_plain(groups))
-    with jobs.collective(call, tensors, groups) as transport:
-        results = [transport.reduce_scatter(rows, reduce_type) for rows in parts]
-        scale_in_place(results, scale)
+    collective = Collective(Kind.REDUCE_SCATTER, reduce_type)
+    results = _run("reduce_scatter", collective, parts, groups, scale, op=reduce_type, dim=scatter_dim)
     return _deliver("reduce_scatter", results, output, is_single)
 
 
@@ -153,44 +177,54 @@ def all_to_all(
     """Sends each rank its part along `split_dimension`, and concatenates the parts that arrive."""
     rows = _as_rows("all_to_all", value, split_dimension, split_count, groups)
     value.size(concat_dimension)  # Raises if there is no such dimension.
-    call = describe(
-        "all_to_all", [value], split=split_dimension, concat=concat_dimension, groups=_plain(groups)
+    [rows] = _run(
+        "all_to_all",
+        Collective(Kind.ALL_TO_ALL),
+        [rows],
+        groups,
+        split=split_dimension,
+        concat=concat_dimension,
     )
-    with jobs.collective(call, [value], groups) as transport:
-        return _join_rows(transport.all_to_all(rows), concat_dimension)
+    return _join_rows(rows, concat_dimension)
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """Sends along each `[source, target]`. A rank that is no target gets zeros."""
-    routes, size = [(int(source), int(target)) for source, target in pairs], place.current().size
+    routes, size = [(int(source), int(target)) for source, target in pairs], _group_size(None)
     for ends in zip(*routes, strict=True):
         if len(set(ends)) < len(ends) or not set(ends) <= set(range(size)):
             raise ValueError(
                 f"collective_permute: in {routes}, ranks 0 to {size - 1} may each send once and receive once"
             )
-    with jobs.collective(describe("collective_permute", [value], pairs=routes), [value]) as transport:
-        return transport.permute(value, routes)
+    collective = Collective(Kind.PERMUTE, positions=[end for route in routes for end in route])
+    return _run("collective_permute", collective, [value], None, pairs=routes)[0]
 
 
 def collective_broadcast(
     tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups | None = None, pin_layout: bool = True
 ) -> None:
     """Overwrites the tensors with those of the rank `root_ordinal`, which must be in the caller's group."""
-    found, group = _tensor_list("collective_broadcast", tensors), jobs.members(groups)[1]
+    found, group = _tensor_list("collective_broadcast", tensors), members_of(str(_plain(groups) or ""))
     if root_ordinal not in group:
         raise ValueError(
             f"collective_broadcast: the root, {root_ordinal}, is not among the ranks {list(group)}"
         )
     # Each group has a root of its own, so it meets by itself.
-    call = describe("collective_broadcast", found, root=root_ordinal, group=list(group) if groups else None)
-    with jobs.collective(call, found, [group]) as transport:
-        transport.broadcast(found, group.index(root_ordinal))
+    collective, own = (
+        Collective(Kind.BROADCAST, positions=[group.index(root_ordinal)]),
+        [group] if groups else None,
+    )
+    _overwrite(found, _run("collective_broadcast", collective, found, own, root=root_ordinal))
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh") and hasattr(tensor, "_local_tensor")
 
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
     """Gives every rank the parameters and buffers of rank 0."""
-    whole = [parameter for parameter in model.parameters() if not getattr(parameter, IS_SHARD, False)]
-    collective_broadcast([*whole, *model.buffers()])
+    tensors = [*model.parameters(), *model.buffers()]
+    collective_broadcast([t for t in tensors if not getattr(t, IS_SHARD, False) and not _is_dtensor(t)])
 
 
 def _parameters_of(optimizer: Any) -> list[Tensor]:
@@ -205,22 +239,30 @@ def _fetch_gradients(optimizer: Any) -> list[Tensor]:
 
 
 def reduce_gradients(optimizer: Any, groups: Groups | None = None, pin_layout: bool = True) -> None:
-    """Averages the optimizer's gradients over the ranks."""
-    if place.current().size == 1:
+    """Averages the optimizer's gradients over the ranks. Those of a mesh of all ranks are averaged already."""
+    size = _group_size(None)
+    if size == 1:
         return
-    gradients = {
-        position: parameter.grad
-        for position, parameter in enumerate(_parameters_of(optimizer))
-        if parameter.grad is not None and not getattr(parameter, IS_SHARD, False)
-    }
-    scale = 1 / _group_size(groups)
-    _reduce_in_place("reduce_gradients", REDUCE_SUM, list(gradients.values()), scale, groups, list(gradients))
+    gradients = {}
+    for position, parameter in enumerate(_parameters_of(optimizer)):
+        if (gradient := parameter.grad) is None or getattr(parameter, IS_SHARD, False):
+            continue
+        if not _is_dtensor(gradient):
+            gradients[position] = gradient
+        elif groups:
+            gradients[position] = gradient._local_tensor  # type: ignore[attr-defined]
+        elif gradient.device_mesh.size() < size:  # type: ignore[attr-defined]
+            raise ValueError(
+                "reduce_gradients: a gradient is a DTensor on only some of the ranks, so `groups` must say "
+                "which ranks hold the same part of it"
+            )
+    found, scale = list(gradients.values()), 1 / _group_size(groups)
+    _overwrite(found, _reduce("reduce_gradients", REDUCE_SUM, found, scale, groups, list(gradients)))
 
 
 def _exchange(name: str, tag: str, payload: bytes, ranks: Sequence[int]) -> list[bytes]:
-    groups = [ranks] if ranks else None
-    with jobs.collective(describe(name, tag=tag, replicas=list(ranks) or None), groups=groups) as transport:
-        return transport.exchange(payload)
+    call = describe(name, tag=tag, replicas=list(ranks) or None)
+    return collectives.exchange(call, jobs.group_of([ranks] if ranks else None), payload)
 
 
 def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:

@@ -1,15 +1,12 @@
-// The collectives of lazuli.h. Each holds one device's lock at a time, and none while it waits.
-#include <inttypes.h>
-
+// The collectives among the devices of one process. Each holds one device's lock at a time, and none while it
+// waits.
 #include "api/tensors.h"
-#include "backends/xla/backend.h"
 #include "ir/collective.h"
 #include "runtime/exchange.h"
 
 typedef struct members {
   lz_device_assignment assignment;
   lz_backend *backend;
-  int local_count;
   lz_device *devices[LZ_MAX_DEVICES];
 } members;
 
@@ -42,28 +39,8 @@ static lz_status find_members(const lz_tensor *tensors, int count, members *out_
     out_members->assignment.devices[i] = (uint8_t)index;
   }
   out_members->backend = out_members->devices[0]->recording.backend;
-  out_members->local_count = out_members->assignment.count = count;
+  out_members->assignment.count = count;
   return NULL;
-}
-
-// Widens the device assignment of this process's one device to the processes listed.
-static lz_status add_processes(members *all, const int64_t *processes, int count) {
-  LZ_TRY(lz_runtime_xla(&all->backend));
-  const lz_client *client = lz_xla_client(all->backend);
-  bool is_taken[LZ_MAX_DEVICES] = {0};
-  all->assignment = (lz_device_assignment){count, .spans_processes = true};
-  for (int i = 0; i < count; i++) {
-    if (processes[i] < 0 || processes[i] >= lz_client_process_count(client) || is_taken[processes[i]]) {
-      return lz_status_create(LZ_INVALID_ARGUMENT,
-                              "process %" PRId64 " is listed twice, or is not one of the %d joined",
-                              processes[i], lz_client_process_count(client));
-    }
-    is_taken[processes[i]] = true;
-    all->assignment.devices[i] = (uint8_t)processes[i];
-  }
-  return is_taken[lz_client_process_index(client)]
-             ? NULL
-             : lz_status_create(LZ_INVALID_ARGUMENT, "this process is not listed");
 }
 
 static void add_output(lz_device *device, lz_type type, lz_outputs *outputs) {
@@ -92,9 +69,11 @@ static lz_status record_alone(const lz_collective *collective, lz_device *device
 // late.
 static lz_status compute_inputs(const members *all, const lz_tensor *tensors, lz_storage **out_staged,
                                 lz_array **out_arrays) {
-  for (int i = 0; i < all->local_count; i++)
-    LZ_TRY(lz_stage_and_cut(all->devices[i], &tensors[i], &out_staged[i]));
-  for (int i = 0; i < all->local_count; i++) {
+  for (int i = 0; i < all->assignment.count; i++) {
+    LZ_TRY(lz_stage(all->devices[i], &tensors[i], &out_staged[i]));
+    LZ_TRY(lz_device_cut_for_collective(all->devices[i]));
+  }
+  for (int i = 0; i < all->assignment.count; i++) {
     LZ_TRY(lz_device_wait(all->devices[i]->recording.device));
     out_arrays[i] = out_staged[i]->base.array;
     LZ_TRY(lz_array_tell(out_arrays[i]));
@@ -107,9 +86,14 @@ static lz_status run_together(const lz_collective *collective, const members *al
   lz_storage *staged[LZ_MAX_DEVICES] = {0};
   lz_array *inputs[LZ_MAX_DEVICES], *results[LZ_MAX_DEVICES] = {0};
   lz_status status = compute_inputs(all, tensors, staged, inputs);
-  if (!status)
-    status = lz_exchange(all->devices[0]->cache, all->backend, collective, &all->assignment, inputs, results);
-  for (int i = 0; i < all->local_count; i++) {
+  if (!status) {
+    const lz_exchange_types types = {
+        inputs[0]->type.shape,
+        lz_type_make(inputs[0]->type.dtype, lz_shape_from(outputs->items->sizes, outputs->items->rank))};
+    status = lz_exchange(all->devices[0]->cache, all->backend, collective, &all->assignment, &types, inputs,
+                         results);
+  }
+  for (int i = 0; i < all->assignment.count; i++) {
     lz_storage_release(staged[i]);
     if (!results[i]) continue;
     lz_tensor result = lz_output_tensor(&outputs->items[i]);
@@ -127,7 +111,7 @@ static lz_status run_collective(const lz_collective *collective, const members *
   lz_type type = type_of(tensors);
   lz_shape shape;
   LZ_TRY(lz_collective_check(collective, count, &type, &shape));
-  for (int i = 0; i < all->local_count; i++)
+  for (int i = 0; i < all->assignment.count; i++)
     add_output(all->devices[i], lz_type_make(type.dtype, shape), outputs);
   // Storages that nothing writes read as zeros.
   if (type.count == 0 || (collective->kind == LZ_COLLECTIVE_PERMUTE && collective->position_count == 0))
@@ -136,26 +120,12 @@ static lz_status run_collective(const lz_collective *collective, const members *
                     : run_together(collective, all, tensors, outputs);
 }
 
-static lz_status conclude(const lz_collective *collective, lz_status status, lz_outputs *outputs) {
-  while (status && outputs->count) lz_storage_release(outputs->items[--outputs->count].storage);
-  return lz_status_prefix(status, lz_collective_name(collective));
-}
-
 lz_status lz_collective_run(const lz_collective *collective, const lz_tensor *tensors, int count,
                             lz_outputs *out_outputs) {
   out_outputs->count = 0;
   members all = {0};
   lz_status status = find_members(tensors, count, &all);
   if (!status) status = run_collective(collective, &all, tensors, out_outputs);
-  return conclude(collective, status, out_outputs);
-}
-
-lz_status lz_collective_join(const lz_collective *collective, const int64_t *processes, int count,
-                             const lz_tensor *tensor, lz_outputs *out_outputs) {
-  out_outputs->count = 0;
-  members all = {0};
-  lz_status status = find_members(tensor, 1, &all);
-  if (!status) status = add_processes(&all, processes, count);
-  if (!status) status = run_collective(collective, &all, tensor, out_outputs);
-  return conclude(collective, status, out_outputs);
+  while (status && out_outputs->count) lz_storage_release(out_outputs->items[--out_outputs->count].storage);
+  return lz_status_prefix(status, lz_collective_name(collective));
 }

@@ -124,11 +124,15 @@ lz_status lz_tensor_download(const lz_tensor *tensor, void *out_data, const int6
   return lz_device_download(device, tensor, out_data, data_strides);
 }
 
-lz_status lz_stage_and_cut(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage) {
+lz_status lz_stage(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage) {
   lz_device_lock(device);
   lz_status status = lz_tensor_validate(tensor);
   if (!status) *out_storage = lz_tensor_stage(tensor);
-  LZ_TRY(lz_unlock_with(device, status));
+  return lz_unlock_with(device, status);
+}
+
+lz_status lz_stage_and_cut(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage) {
+  LZ_TRY(lz_stage(device, tensor, out_storage));
   return lz_device_cut(device);
 }
 

@@ -9,8 +9,9 @@ LZ_MUST_USE lz_status lz_device_of(const lz_storage *storage, lz_device **out_de
 LZ_MUST_USE lz_status lz_unlock_with(lz_device *device, lz_status status);
 // Under the device's lock: whether the tensors are well formed and are its own.
 LZ_MUST_USE lz_status lz_check_tensors(const lz_device *device, const lz_tensor *tensors, int count);
-// Ends the step with lz_tensor_stage's copy among its outputs. The storage is the caller's to release, also
-// after a failure.
+// lz_tensor_stage, under the lock. The storage is the caller's to release, also after a failure.
+LZ_MUST_USE lz_status lz_stage(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage);
+// Also ends the step.
 LZ_MUST_USE lz_status lz_stage_and_cut(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage);
 // Call after recording. If the step cannot end, the outputs are released.
 LZ_MUST_USE lz_status lz_run_if_eager(lz_device *device, lz_outputs *outputs);

@@ -51,20 +51,24 @@ void lz_monitor_init(lz_monitor *monitor) {
   pthread_mutex_init(&monitor->mutex, NULL);
 }
 
+bool lz_monitor_poll(lz_monitor *monitor, bool (*done)(const void *), const void *context) {
+  int64_t until = lz_now_ns() + kPollNs;
+  struct timespec deadline = {until / kSecondNs, until % kSecondNs};
+  lz_monitor_lock(monitor);
+  bool finished = done(context);
+  while (!finished && pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &deadline) == 0) {
+    finished = done(context);
+  }
+  lz_monitor_unlock(monitor);
+  return finished;
+}
+
 lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), const void *context) {
-  for (;;) {
-    int64_t until = lz_now_ns() + kPollNs;
-    struct timespec deadline = {until / kSecondNs, until % kSecondNs};
-    lz_monitor_lock(monitor);
-    bool finished = done(context);
-    while (!finished && pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &deadline) == 0) {
-      finished = done(context);
-    }
-    lz_monitor_unlock(monitor);
-    if (finished) return NULL;
+  while (!lz_monitor_poll(monitor, done, context)) {
     bool (*ask)(void) = interrupted;
     if (ask && ask()) return lz_status_create(LZ_INTERRUPTED, "interrupted while waiting for the device");
   }
+  return NULL;
 }
 
 void lz_host_claim_core(void) { claim_end_ns = lz_now_ns() + kClaimNs; }

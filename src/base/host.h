@@ -29,7 +29,9 @@ static inline void lz_monitor_wait(lz_monitor *monitor) {
   pthread_cond_wait(&monitor->changed, &monitor->mutex);
 }
 
-// Waits until `done`, which is called under the monitor, or until the host interrupts. Hold no lock.
+// Waits until `done`, which is called under the monitor, but only for a twentieth of a second. Hold no lock.
+bool lz_monitor_poll(lz_monitor *monitor, bool (*done)(const void *), const void *context);
+// The same until the host interrupts.
 LZ_MUST_USE lz_status lz_monitor_await(lz_monitor *monitor, bool (*done)(const void *), const void *context);
 
 // While the user's thread records beside a run, the run leaves it a core: a worker that lost its own in the

@@ -28,6 +28,7 @@ typedef struct lz_array {
   const lz_sharding *sharding;  // Interned.
   lz_array_padding *padding;    // NULL if its buffer has its own shape.
   bool is_uploaded;
+  bool is_from_host;  // The host has promised it, and no job computes it.
   // Set if its memory is another library's. No step overwrites it, and a run that reads it holds it to its
   // end.
   void (*give_back)(void *lender);

@@ -60,6 +60,10 @@ typedef struct lz_buffer_functions {
   const void *(*host_data)(lz_backend *self, lz_buffer *buffer);
   // Blocks, and writes row-major data.
   lz_status (*download)(lz_backend *self, lz_buffer *buffer, const lz_type *type, void *out_data);
+  // Only for a backend whose buffers are plain host memory: a new one that is uninitialized, and where to
+  // write a buffer that nothing reads any more. That is NULL if another library has its address.
+  lz_status (*allocate)(lz_backend *self, const lz_type *type, lz_buffer **out_buffer);
+  void *(*overwrite)(lz_backend *self, lz_buffer *buffer);
   // Only for a backend that partitions programs.
   lz_status (*copy_to)(lz_backend *self, lz_buffer *buffer, int device, lz_buffer **out_copy);
   // Accepts NULL.

@@ -52,6 +52,9 @@ static int64_t output_bytes(const lz_plan *plan) {
   return bytes;
 }
 
+// Such a cut launches a part of a step, and the host goes on with the rest.
+static bool is_early(lz_cut_cause cause) { return cause == LZ_CUT_EARLY || cause == LZ_CUT_COLLECTIVE; }
+
 // The device's own, or its padded form.
 static const lz_plan *plan_to_run(lz_device *device, lz_cut_cause cause) {
   lz_plan *exact = &device->plan;
@@ -72,7 +75,8 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
   // A profile names the line of each wait, and so must see it.
   const bool is_awaited = cause == LZ_CUT_READ || (cause == LZ_CUT_WAIT && !lz_trace_is_on());
   if (plan->outputs.count) {
-    if (cause != LZ_CUT_CAP && lz_this_thread.grouping == LZ_UNBROKEN) return refuse_to_split(cause);
+    if (cause != LZ_CUT_CAP && !is_early(cause) && lz_this_thread.grouping == LZ_UNBROKEN)
+      return refuse_to_split(cause);
     const lz_plan *chosen = plan_to_run(device, cause);
     lz_compiled *compiled = NULL;
     LZ_TRY(lz_cache_get(device->cache, recording->backend, chosen, &device->history, &compiled));
@@ -88,7 +92,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     job = lz_step_commit(chosen, recording, only, flags, compiled);
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->thread = (int)lz_max64(device->thread, 0);
-    job->is_early = cause == LZ_CUT_EARLY;
+    job->is_early = is_early(cause);
     device->step_count += !job->is_early;
     device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }
@@ -114,7 +118,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
 // Nothing is committed until the step has compiled, so a failure or an interruption loses nothing.
 static lz_status compile_and_queue(lz_device *device, lz_storage *only, lz_cut_cause cause) {
   int64_t start_ns = lz_now_ns();
-  LZ_TRY(lz_launcher_await_room(device->launcher, cause == LZ_CUT_EARLY));
+  LZ_TRY(lz_launcher_await_room(device->launcher, is_early(cause)));
   for (int compiles = 0;; compiles++) {
     lz_compiled *compiling = NULL;
     lz_device_lock(device);
@@ -148,6 +152,8 @@ static lz_status cut_and_report(lz_device *device, lz_cut_cause cause) {
 lz_status lz_device_cut(lz_device *device) { return cut_and_report(device, LZ_CUT_MARKER); }
 lz_status lz_device_cut_eagerly(lz_device *device) { return cut_and_report(device, LZ_CUT_EAGER); }
 lz_status lz_device_cut_to_wait(lz_device *device) { return cut_and_report(device, LZ_CUT_WAIT); }
+
+lz_status lz_device_cut_for_collective(lz_device *device) { return cut(device, NULL, LZ_CUT_COLLECTIVE); }
 
 lz_status lz_device_cut_checks(lz_device *device) {
   lz_device_lock(device);

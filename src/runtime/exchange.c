@@ -1,5 +1,6 @@
 #include "runtime/exchange.h"
 
+#include "ir/build.h"
 #include "ir/collective.h"
 #include "runtime/job.h"
 #include "tensor/transfer.h"
@@ -8,12 +9,13 @@
 static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
 
 static lz_status find_program(lz_cache *cache, lz_backend *backend, const lz_collective *collective,
-                              const lz_device_assignment *assignment, const lz_type *type,
-                              lz_compiled **out_compiled) {
+                              const lz_device_assignment *assignment, const lz_exchange_types *types,
+                              const lz_type *given, lz_compiled **out_compiled) {
   lz_graph graph;
   lz_graph_init(&graph);
-  lz_value input = lz_graph_add(&graph, &(lz_node_spec){LZ_INPUT, LZ_DECLARE(*type)});
-  lz_value result = lz_collective_build(collective, assignment->count, input);
+  lz_value input = lz_graph_add(&graph, &(lz_node_spec){LZ_INPUT, LZ_DECLARE(*given)});
+  lz_value result = lz_collective_build(collective, assignment->count, lz_reshape(input, types->operand));
+  result = lz_convert(lz_reshape(result, types->result.shape), types->result.dtype);
   lz_status status = lz_graph_take_error(&graph);
   if (!status) {
     lz_plan plan = {.assignment = *assignment};
@@ -53,17 +55,13 @@ static lz_status run(lz_compiled *compiled, const lz_device_assignment *assignme
 }
 
 lz_status lz_exchange(lz_cache *cache, lz_backend *backend, const lz_collective *collective,
-                      const lz_device_assignment *assignment, lz_array *const *inputs,
-                      lz_array **out_arrays) {
-  const lz_type *type = &inputs[0]->type;
-  lz_shape shape;
-  LZ_TRY(lz_collective_check(collective, assignment->count, type, &shape));
+                      const lz_device_assignment *assignment, const lz_exchange_types *types,
+                      lz_array *const *inputs, lz_array **out_arrays) {
   lz_compiled *compiled = NULL;
-  lz_status status = find_program(cache, backend, collective, assignment, type, &compiled);
+  lz_status status = find_program(cache, backend, collective, assignment, types, &inputs[0]->type, &compiled);
   if (compiled) status = lz_compiled_await(compiled);
   lz_cache_observer(cache)->cut(LZ_CUT_COLLECTIVE);
-  const lz_type result = lz_type_make(type->dtype, shape);
-  if (compiled && !status) return run(compiled, assignment, inputs, &result, out_arrays);
+  if (compiled && !status) return run(compiled, assignment, inputs, &types->result, out_arrays);
   lz_compiled_release(compiled);
   return status;
 }

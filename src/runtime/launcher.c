@@ -22,13 +22,23 @@ struct lz_launcher {
   lz_job *oldest, *newest;  // The unfinished jobs.
   lz_job *next_to_launch;
   int running;         // Launched, and not finished.
-  atomic_int waiting;  // How many of the user's threads.
+  atomic_int waiting;  // How many threads other than its own.
   _Atomic int64_t submitted, finished;
+  atomic_int promises;           // Arrays that the host still owes.
   LZ_LIST(lz_failure *) untold;  // Retained.
 };
 
 static bool leaves_a_core(const lz_job *job) {
   return job && job->is_early && job->compiled->work <= kMostWorkBesideHost;
+}
+
+// Under the monitor.
+static bool can_launch(const lz_launcher *launcher, const lz_job *job) {
+  for (int i = 0; job && launcher->promises && i < job->run.input_count; i++) {
+    const lz_array *input = job->inputs[i];
+    if (input && input->is_from_host && input->state == LZ_ARRAY_PROMISED) return false;
+  }
+  return job != NULL;
 }
 
 // These two are called under the monitor, and leave it while they work.
@@ -70,7 +80,7 @@ static void *launch_jobs(void *context) {
   lz_launcher *launcher = context;
   lz_monitor_lock(&launcher->monitor);
   for (;;) {
-    while (!launcher->next_to_launch) lz_monitor_wait(&launcher->monitor);
+    while (!can_launch(launcher, launcher->next_to_launch)) lz_monitor_wait(&launcher->monitor);
     launch_next(launcher);
     if (!launcher->is_accelerator) finish_oldest(launcher);
     lz_monitor_notify(&launcher->monitor);
@@ -102,8 +112,8 @@ lz_status lz_launcher_create(int device, bool is_accelerator, lz_launcher **out_
 
 void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_here) {
   lz_monitor_lock(&launcher->monitor);
-  bool runs_here =
-      !launcher->oldest && !job->compiled->backend->compile_is_slow && job->compiled->work <= most_work_here;
+  bool runs_here = !launcher->oldest && !job->compiled->backend->compile_is_slow &&
+                   job->compiled->work <= most_work_here && can_launch(launcher, job);
   *(launcher->oldest ? &launcher->newest->next : &launcher->oldest) = job;
   launcher->newest = job;
   if (!launcher->next_to_launch) launcher->next_to_launch = job;
@@ -121,6 +131,29 @@ void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_her
 }
 
 bool lz_launcher_is_idle(lz_launcher *launcher) { return launcher->finished == launcher->submitted; }
+
+void lz_launcher_expect(lz_launcher *launcher, lz_array *array) {
+  array->is_from_host = true;
+  launcher->promises++;
+}
+
+void lz_launcher_deliver(lz_launcher *launcher, lz_array *array) {
+  lz_monitor_lock(&launcher->monitor);
+  array->state = array->failure ? LZ_ARRAY_POISONED : LZ_ARRAY_READY;
+  lz_array_release(array);
+  launcher->promises--;
+  lz_monitor_notify(&launcher->monitor);
+  lz_monitor_unlock(&launcher->monitor);
+}
+
+static bool has_arrived(const void *array) { return ((const lz_array *)array)->state != LZ_ARRAY_PROMISED; }
+
+bool lz_launcher_poll(lz_launcher *launcher, const lz_array *array) {
+  launcher->waiting++;
+  const bool is_computed = lz_monitor_poll(&launcher->monitor, has_arrived, array);
+  launcher->waiting--;
+  return is_computed;
+}
 
 lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread) {
   lz_status error = NULL;
@@ -146,11 +179,12 @@ lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread) {
 typedef struct milestone {
   const lz_launcher *launcher;
   int64_t finished;
+  bool includes_promises;
 } milestone;
 
 static bool is_reached(const void *context) {
   const milestone *goal = context;
-  return goal->launcher->finished >= goal->finished;
+  return goal->launcher->finished >= goal->finished && !(goal->includes_promises && goal->launcher->promises);
 }
 
 typedef struct condition {
@@ -187,7 +221,7 @@ lz_status lz_launcher_await_room(lz_launcher *launcher, bool is_early) {
 }
 
 lz_status lz_launcher_await_all(lz_launcher *launcher) {
-  milestone idle = {launcher, launcher->submitted};
+  milestone idle = {launcher, launcher->submitted, .includes_promises = true};
   return is_reached(&idle) ? NULL : await_at_line(launcher, "wait", true, is_reached, &idle);
 }
 

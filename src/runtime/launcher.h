@@ -16,6 +16,13 @@ LZ_MUST_USE lz_status lz_launcher_create(int device, bool is_accelerator, lz_lau
 void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_here);
 bool lz_launcher_is_idle(lz_launcher *launcher);
 
+// A job that reads this promised array waits until it is delivered. Delivering takes over a reference, and
+// poisons the array if it has a failure.
+void lz_launcher_expect(lz_launcher *launcher, lz_array *array);
+void lz_launcher_deliver(lz_launcher *launcher, lz_array *array);
+// Waits as lz_monitor_poll does, until the array is no longer promised.
+bool lz_launcher_poll(lz_launcher *launcher, const lz_array *array);
+
 // The first error of the finished jobs that nobody has been told of; later ones are dropped. Those that
 // another living thread caused are left for it, unless `of_any_thread`.
 LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread);
@@ -23,7 +30,7 @@ LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_
 // These wait, so hold no lock. They fail only when interrupted.
 // Until another job would not put the host too far ahead of the device.
 LZ_MUST_USE lz_status lz_launcher_await_room(lz_launcher *launcher, bool is_early);
-// Until the jobs submitted so far have finished.
+// Until the jobs submitted so far have finished, and no array is expected.
 LZ_MUST_USE lz_status lz_launcher_await_all(lz_launcher *launcher);
 // A read that has ended a step counts as a sync even if that step is already done.
 LZ_MUST_USE lz_status lz_launcher_await_snapshot(lz_launcher *launcher, const lz_snapshot *snapshot,

@@ -15,7 +15,7 @@ import torch_xla.runtime as xr
 from lazuli import _native, device_collectives
 from lazuli.device_collectives import Collective, Kind
 from lazuli.offline.programs import Run
-from lazuli.ranks.transport import REDUCTIONS
+from lazuli.ranks.collectives import REDUCTIONS
 
 
 def _repeat(step, count=2):

@@ -12,6 +12,7 @@ def install() -> None:
         copies,
         devices,
         hugging_face,
+        meshes,
         optimizer_recovery,
         optimizer_steps,
         profiler,
@@ -31,6 +32,7 @@ def install() -> None:
         weight_guards,
         profiler,
         hugging_face,
+        meshes,
         torchao,
     ):
         module.install()

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,17 +11,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from lazuli.ranks.transport import by_dtype, scale_in_place
+from lazuli.device_collectives import Kind
+from lazuli.ranks.payloads import Payload
 
-# Small enough to stay in the cache between the download, the reduction and the upload.
-_BUCKET_BYTES = 4 << 20
+NARROW_FLOATS = (torch.bfloat16, torch.float16)
+
+# So many elements are reduced at a time, which bounds the scratch memory.
+_PIECE = 1 << 20
+# Gloo gathers into memory of its own, and copies from there. Larger rows are broadcast, each to its place.
+_MOST_GATHERED_BYTES = 1 << 16
 
 # What Gloo adds these in. Its other reductions drop NaNs, so all the rest is gathered and reduced here.
 _SUMMED_AS = {
     **{dtype: dtype for dtype in (torch.float32, torch.float64, torch.int32, torch.int64)},
-    **dict.fromkeys((torch.bfloat16, torch.float16), torch.float32),
+    **dict.fromkeys(NARROW_FLOATS, torch.float32),
 }
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "mul": torch.mul,
     "min": torch.minimum,
@@ -32,34 +36,20 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _reduce_rows(rows: Tensor, reduction: str) -> Tensor:
-    wide = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows
-    return functools.reduce(_COMBINE[reduction], wide.unbind()).to(rows.dtype)
-
-
-def _on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _download(tensor: Tensor) -> Tensor:
-    return _on_host(tensor.shape, tensor.dtype).copy_(tensor)
-
-
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    return tensor.view(torch.uint8)
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    for alike in by_dtype([tensor for tensor in tensors if tensor.numel()]):
-        bucket: list[Tensor] = []
-        size = 0
-        for tensor in alike:
-            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(tensor)
-            size += tensor.nbytes
-        yield bucket
+def _holding(source: Tensor, target: Tensor) -> Tensor:
+    return target if target.data_ptr() == source.data_ptr() else target.copy_(source)
+
+
+def _reduce_rows(rows: Tensor, reduction: str, scale: float, out: Tensor) -> None:
+    total = rows[0].float() if out.dtype in NARROW_FLOATS else rows[0]
+    target = total if out.dtype in NARROW_FLOATS else out
+    for row in rows[1:]:
+        total = _COMBINE[reduction](total, row, out=target)
+    _holding(total if scale == 1 else total.mul_(scale), out)
 
 
 @contextlib.contextmanager
@@ -85,7 +75,7 @@ class GlooTransport:
     ) -> None:
         self.position, self.size = position, size
         self._finish = finish
-        self._scratch = _on_host([0], torch.uint8)
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         gloo: Any = dist.ProcessGroupGloo
         patience = datetime.timedelta(days=365)  # `finish` has the limit.
         with _starting_batch_threads():
@@ -97,72 +87,75 @@ class GlooTransport:
                 options._timeout, options._threads = patience, 1
                 self.backend = gloo(store, position, size, options)
 
-    def _flat_like(self, bucket: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-        """A flat tensor in memory that is kept, to save page faults, and a view of it for each tensor."""
-        counts = [tensor.numel() for tensor in bucket]
-        size = sum(counts) * dtype.itemsize
-        if len(self._scratch) < size:
-            with torch.inference_mode(False):
-                self._scratch = _on_host([size], torch.uint8)
-        flat = self._scratch[:size].view(dtype)
-        return flat, [
-            part.view(like.shape) for part, like in zip(flat.split_with_sizes(counts), bucket, strict=True)
-        ]
+    def _kept(self, count: int, dtype: torch.dtype) -> Tensor:
+        """In memory that is used again, to save page faults."""
+        if len(self._scratch) < count * dtype.itemsize:
+            self._scratch = torch.empty(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        return self._scratch[: count * dtype.itemsize].view(dtype)
 
-    def all_reduce(self, tensors: Sequence[Tensor], reduction: str, scale: float = 1) -> None:
-        for bucket in _buckets(tensors):
-            summed_as = _SUMMED_AS.get(bucket[0].dtype) if reduction == "sum" else None
-            flat, parts = self._flat_like(bucket, summed_as or bucket[0].dtype)
-            for part, tensor in zip(parts, bucket, strict=True):
-                part.copy_(tensor)
-            if summed_as:
-                self._finish(self.backend.allreduce([flat]))
-            else:
-                flat.copy_(_reduce_rows(self.all_gather(flat), reduction))
-            scale_in_place([flat], scale)
-            for part, tensor in zip(parts, bucket, strict=True):
-                tensor.copy_(part)
+    @torch.inference_mode()  # The program may have made the tensors in that mode.
+    def run(self, payload: Payload) -> None:
+        kind, reduction, positions = payload.collective
+        source, result = payload.open(may_overwrite=kind in (Kind.ALL_REDUCE, Kind.BROADCAST))
+        if result is None:
+            self._broadcast(source, self.position)
+        elif kind == Kind.ALL_REDUCE:
+            for piece, out in zip(source.split(_PIECE), result.split(_PIECE), strict=True):
+                self._all_reduce(piece, reduction, payload.scale, out)
+        elif kind == Kind.BROADCAST:
+            self._broadcast(
+                _holding(source, result) if self.position == positions[0] else result, positions[0]
+            )
+        elif kind == Kind.ALL_GATHER:
+            self._all_gather(source, result.view(self.size, -1))
+        elif kind == Kind.REDUCE_SCATTER:
+            rows = self._kept(len(source), source.dtype)
+            self._swap(source, rows)
+            _reduce_rows(rows.view(self.size, -1), reduction, payload.scale, result)
+        elif kind == Kind.ALL_TO_ALL:
+            self._swap(source, result)
+        else:
+            self._permute(source, list(zip(positions[::2], positions[1::2], strict=True)), result)
 
-    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
+    def _all_reduce(self, source: Tensor, reduction: str, scale: float, out: Tensor) -> None:
+        summed_as = _SUMMED_AS.get(source.dtype) if reduction == "sum" else None
+        if summed_as is None:
+            rows = self._kept(self.size * len(source), source.dtype).view(self.size, -1)
+            self._all_gather(source, rows)
+            _reduce_rows(rows, reduction, scale, out)
+            return
+        total = _holding(source, out if summed_as == out.dtype else self._kept(len(source), summed_as))
+        self._finish(self.backend.allreduce([total]))
+        _holding(total if scale == 1 else total.mul_(scale), out)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        self._finish(self._start_broadcast(tensor, root))
+
+    def _start_broadcast(self, tensor: Tensor, root: int) -> Any:
         options = dist.BroadcastOptions()
         options.rootRank = root
-        for bucket in _buckets(tensors):
-            flat, parts = self._flat_like(bucket, bucket[0].dtype)
-            for part, tensor in zip(parts, bucket, strict=True) if self.position == root else ():
-                part.copy_(tensor)
-            self._finish(self.backend.broadcast([_bytes_of(flat)], options))
-            for part, tensor in zip(parts, bucket, strict=True) if self.position != root else ():
-                tensor.copy_(part)
+        return self.backend.broadcast([_bytes_of(tensor)], options)
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        rows = _on_host([self.size, *tensor.shape], tensor.dtype)
-        if tensor.numel():
-            targets = list(_bytes_of(rows).view(self.size, -1))
-            self._finish(self.backend.allgather([targets], [_bytes_of(_download(tensor))]))
-        return rows.to(tensor.device)
+    def _all_gather(self, source: Tensor, rows: Tensor) -> None:
+        if source.nbytes <= _MOST_GATHERED_BYTES:
+            self._finish(self.backend.allgather([list(_bytes_of(rows))], [_bytes_of(source)]))
+            return
+        rows[self.position].copy_(source)
+        for work in [self._start_broadcast(row, root) for root, row in enumerate(rows)]:
+            self._finish(work)
 
-    def _swap(self, tensor: Tensor, out: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Sends and receives so many bytes for each member. Empty lists mean equal parts."""
-        if tensor.numel():
-            source = _bytes_of(_download(tensor))[: sum(sent) if sent else None]
-            target = _bytes_of(out)[: sum(received) if received else None]
-            self._finish(self.backend.alltoall_base(target, source, received, sent, dist.AllToAllOptions()))
-        return out
+    def _swap(
+        self, source: Tensor, out: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()
+    ) -> None:
+        """Sends and receives so many bytes for each member, by default equal parts."""
+        given = _bytes_of(source)[: sum(sent) if sent else None]
+        target = _bytes_of(out)[: sum(received) if received else None]
+        self._finish(self.backend.alltoall_base(target, given, received, sent, dist.AllToAllOptions()))
 
-    def reduce_scatter(self, rows: Tensor, reduction: str) -> Tensor:
-        return _reduce_rows(self._swap(rows, _on_host(rows.shape, rows.dtype), [], []), reduction).to(
-            rows.device
-        )
-
-    def all_to_all(self, rows: Tensor) -> Tensor:
-        return self._swap(rows, _on_host(rows.shape, rows.dtype), [], []).to(rows.device)
-
-    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        sent = [tensor.nbytes * ((self.position, other) in pairs) for other in range(self.size)]
-        received = [tensor.nbytes * ((other, self.position) in pairs) for other in range(self.size)]
-        return self._swap(tensor, _on_host(tensor.shape, tensor.dtype).zero_(), sent, received).to(
-            tensor.device
-        )
+    def _permute(self, source: Tensor, pairs: Sequence[tuple[int, int]], out: Tensor) -> None:
+        sent = [source.nbytes * ((self.position, other) in pairs) for other in range(self.size)]
+        received = [source.nbytes * ((other, self.position) in pairs) for other in range(self.size)]
+        self._swap(source, out if any(received) else out.zero_(), sent, received)
 
     def exchange_padded(self, payload: bytes, width: int) -> list[bytes]:
         """Each member's payload, with spaces after it up to a width that they all know."""

@@ -1,22 +1,22 @@
-"""The job that the caller is a rank of, and the way into its collectives."""
+"""The job that the caller is a rank of."""
 
-import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
 import threading
+import types
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import torch
 from torch._C._distributed_c10d import Store
 
-from lazuli import runtime
+from lazuli import RankError, RankMismatchError, _exit
 from lazuli.ranks import place, store
-from lazuli.ranks.calls import Call, Ranks, describe, name_ranks
+from lazuli.ranks.calls import Group, describe, name_ranks
 from lazuli.ranks.processes import ProcessJob
 from lazuli.ranks.threads import ThreadJob
-from lazuli.ranks.transport import Alone, Transport
 
 Groups = Sequence[Sequence[int]]
 
@@ -52,11 +52,17 @@ def current() -> ProcessJob | ThreadJob:
     return _thread.job or of_process()
 
 
-def meet_all_processes(purpose: str) -> contextlib.AbstractContextManager[Transport]:
-    """For starting the accelerators, which is no collective of the user's."""
+def exchange_among_processes(purpose: str, payload: bytes = b"") -> list[bytes]:
+    """Every process's payload. For starting the accelerators, which is no collective of the user's."""
     job = of_process()
     everyone = tuple(range(job.place.size))
-    return job.meet(describe(purpose), everyone, everyone)
+    return job.exchange(describe(purpose), Group(everyone, everyone), payload)
+
+
+@contextlib.contextmanager
+def meet_all_processes(purpose: str) -> Iterator[Any]:
+    exchange_among_processes(purpose)
+    yield types.SimpleNamespace(exchange=functools.partial(exchange_among_processes, purpose))
 
 
 def start_process(given: place.Place, shared: Store | None) -> ProcessJob:
@@ -75,6 +81,19 @@ def end_process(error: BaseException | None) -> None:
         job.leave(error)
 
 
+def finish() -> None:
+    """Waits for this process's collectives, and raises an error of theirs that nobody has been told of."""
+    if _process is not None and _process.pid == os.getpid():
+        _process.finish()
+
+
+def raise_rank_error(message: str) -> None:
+    """For the core, when the program uses the result of a collective that failed."""
+    if _process is not None:
+        _process.note_told()
+    raise (RankMismatchError if f"{RankMismatchError.__name__}: " in message else RankError)(message)
+
+
 def start_thread(job: ThreadJob | None) -> None:
     """Makes this thread a rank, or with None an ordinary thread again."""
     _thread.job, place.replica.place = job, job.place if job else None
@@ -83,7 +102,11 @@ def start_thread(job: ThreadJob | None) -> None:
 def _leave_at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if _process is not None and _process.is_connected:
-        end_process(error)
+        try:
+            if error is None:
+                finish()
+        finally:
+            end_process(error)
     elif error is None and os.environ.get(_RANK_PID) == str(os.getpid()):
         with contextlib.suppress(RuntimeError):
             store.say_left(place.of_process())
@@ -92,37 +115,19 @@ def _leave_at_exit() -> None:
 def install() -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ and multiprocessing.parent_process() is None:
         os.environ.setdefault(_RANK_PID, str(os.getpid()))
-    atexit.register(_leave_at_exit)
+    _exit.check_at_exit(_leave_at_exit)
 
 
-def members(groups: Groups | None) -> tuple[Ranks, Ranks]:
-    """All the ranks that `groups` lists, and the caller's group."""
+def group_of(groups: Groups | None) -> Group:
+    """The caller's among `groups`, all of whose ranks make the call."""
     here = place.current()
     if not groups:
-        return tuple(range(here.size)), tuple(range(here.size))
+        return Group(tuple(range(here.size)), tuple(range(here.size)))
     lists = [tuple(map(int, group)) for group in groups]
     everyone = tuple(sorted(rank for group in lists for rank in group))
     if len(set(everyone)) < len(everyone) or not set(everyone) <= set(range(here.size)):
         raise ValueError(f"the groups {groups} must list ranks from 0 to {here.size - 1}, each at most once")
     for group in lists:
         if here.rank in group:
-            return everyone, group
+            return Group(everyone, group)
     raise ValueError(f"{name_ranks([here.rank])} is in none of the groups {groups}")
-
-
-@contextlib.contextmanager
-def collective(
-    call: Call, tensors: Sequence[torch.Tensor] = (), groups: Groups | None = None
-) -> Iterator[Transport]:
-    """Ends the step, and waits for the other ranks to make the same call. Records no gradients."""
-    everyone, group = members(groups)
-    with torch.no_grad():
-        if len(everyone) == 1:
-            yield Alone()
-            return
-        runtime.start_if_ranks_must_join()
-        # A step's errors are raised here, before the others count on this rank's data.
-        for index in {tensor.get_device() for tensor in tensors if tensor.device.type == "xla"}:
-            runtime.end_step(wait=True, index=index)
-        with current().meet(call, everyone, group) as transport:
-            yield transport

@@ -1,30 +1,35 @@
-"""A job whose ranks are processes. They compare calls by Gloo, and learn of failures from the store."""
+"""A job whose ranks are processes.
 
+A call has two stages, each on a lane's thread: the ranks *meet*, to compare what they were asked to do, and then
+they move the data, once it is computed. A program has to wait only for the first.
+"""
+
+import concurrent.futures
 import contextlib
-import ctypes
-import dataclasses
-import datetime
-import json
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import Store
 
 from lazuli import RankError
-from lazuli.ranks import calls, store
-from lazuli.ranks.calls import Call, Ranks, Status
-from lazuli.ranks.devices import JoinedTransport
+from lazuli.ranks import calls, payloads, store
+from lazuli.ranks.calls import DEVICE_LANE, Call, Group
 from lazuli.ranks.gloo import GlooTransport
+from lazuli.ranks.lanes import Lane
+from lazuli.ranks.payloads import Part, Payload, Promise
+from lazuli.ranks.peers import CONNECT_POLL_SECONDS, Peers
 from lazuli.ranks.place import Place
-from lazuli.ranks.transport import Alone, Transport
+from lazuli.ranks.progress import Meeting
 
 _CALL_BYTES = 512
-_CONNECT_POLL_SECONDS = 0.01
-# How long a rank that has lost a connection waits for the others to say what happened.
-_INQUEST_SECONDS = 2.0
+# How long a rank that has failed waits for its lanes to notice.
+_CLOSING_SECONDS = 3.0
 
 
 def _encode(call: Call) -> bytes:
@@ -35,14 +40,14 @@ def _decode(data: bytes) -> Call:
     return Call(*data.rstrip(b" ").decode(errors="replace").split("\n"))
 
 
-def _status_key(rank: int) -> str:
-    return f"status/{rank}"
+class Ticket(NamedTuple):
+    """A call that is under way."""
 
-
-def say_ended(shared: Store, rank: int) -> None:
-    """Speaks for a rank that exited without a word."""
-    if not shared.check([f"ended/{rank}"]):
-        shared.set(_status_key(rank), json.dumps(dataclasses.asdict(Status(has_ended=True))))
+    lane: str
+    met: Future[None]
+    done: Future[
+        Any
+    ]  # Gives the payloads of an exchange, or the error of a step that left a rank without data.
 
 
 class ProcessJob:
@@ -50,12 +55,17 @@ class ProcessJob:
         self.place = place
         self.pid = os.getpid()
         self.has_joined_devices = False
+        self._calls = self._calls_told = (
+            0  # The program knows of any failure among so many of its first calls.
+        )
+        self._failure: tuple[int, BaseException] | None = None  # The latest, with its call's number.
         self._store = shared
+        self._peers: Peers | None = None
         self._lock = threading.RLock()
-        self._status = Status()
-        self._is_published = False
-        self._transports: dict[Ranks, GlooTransport] = {}
-        self._broken_by = ""
+        self._order_locks: dict[str, threading.RLock] = {}  # By lane.
+        self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self._latest: dict[str, Ticket] = {}  # By lane.
+        self._callers: set[int] = set()
 
     @property
     def is_connected(self) -> bool:
@@ -67,24 +77,67 @@ class ProcessJob:
                 self._store = store.connect(self.place, call)
             return self._store
 
-    @contextlib.contextmanager
-    def meet(self, call: Call, everyone: Ranks, group: Ranks) -> Iterator[Transport]:
-        """Waits until `everyone` has made the same call, and gives the way to those of them in `group`."""
+    def _connected(self, call: str = "its start") -> Peers:
         with self._lock:
-            if self._broken_by:
-                raise RankError(f"rank {self.place.rank} cannot go on to {call} after {self._broken_by}")
-            self.store(str(call))
-            self._status.arrive(everyone, call)
-            try:
-                with self._breaking():
-                    made = self._transport(everyone).exchange_padded(_encode(call), _CALL_BYTES)
-                calls.check_agreement(dict(zip(everyone, map(_decode, made), strict=True)))
-                with self._breaking():
-                    yield self._fastest_transport(group) if len(group) > 1 else Alone()
-            finally:
-                if not self._broken_by:
-                    self._status.waits_for = ()
-                    self._withdraw()
+            self._peers = self._peers or Peers(self.place, self.store(call))
+            return self._peers
+
+    # ---- On the program's threads ----
+
+    def start(self, call: Call, group: Group, parts: Sequence[Part]) -> Ticket:
+        self._refuse_if_broken(call)
+        # A source may need an earlier call's result, so calls are queued in the order that they take theirs.
+        with self._order_locks.setdefault(group.lane, threading.RLock()):
+            taken = payloads.take(parts)
+            uses_xla = self.has_joined_devices and group.lane == DEVICE_LANE
+            move = functools.partial(_move, self._connected(), call, group, taken, uses_xla)
+            return self._queue(call, group, taken, move)
+
+    def exchange(self, call: Call, group: Group, payload: bytes) -> list[bytes]:
+        """The members' payloads, once the lane's earlier calls are done."""
+        self._refuse_if_broken(call)
+        ticket = self._queue(call, group, [], lambda transport: transport.exchange(payload))
+        return self.wait(ticket, ticket.done) or [payload]
+
+    def wait(self, ticket: Ticket, stage: Future[Any], seconds: float | None = None) -> Any:
+        try:
+            with self._blocked_on(ticket) if seconds is None else contextlib.nullcontext():
+                return stage.result(seconds)
+        except concurrent.futures.TimeoutError:
+            raise RankError(f"rank {self.place.rank} waited {seconds} s for a collective") from None
+        except BaseException:
+            self.note_told()
+            raise
+
+    @contextlib.contextmanager
+    def _blocked_on(self, ticket: Ticket) -> Iterator[None]:
+        status = self._connected().status
+        status.blocked_on = ticket.lane if self._callers == {threading.get_ident()} else None
+        try:
+            yield
+        finally:
+            status.blocked_on = None
+
+    def finish(self) -> None:
+        """Waits for every call, and raises an error that the program has not been told of."""
+        for ticket in list(self._latest.values()):
+            with self._blocked_on(ticket):
+                ticket.done.exception()
+        if self._failure and self._failure[0] > self._calls_told:
+            self.note_told()
+            raise self._failure[1]
+
+    def note_told(self) -> None:
+        self._calls_told = self._calls
+
+    def leave(self, error: BaseException | None) -> None:
+        peers = self._connected()
+        peers.leave(error)
+        if not all(ticket.done.done() for ticket in self._latest.values()):
+            peers.give_up(error or RankError("its end"))
+        for lane in self._lanes.values():
+            lane.close(_CLOSING_SECONDS)
+        peers.disconnect()
 
     @contextlib.contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -98,113 +151,93 @@ class ProcessJob:
             yield
             return
         while shared.compare_set(key, "free", mine).decode() != mine:
-            time.sleep(_CONNECT_POLL_SECONDS)
+            time.sleep(CONNECT_POLL_SECONDS)
         try:
             yield
         finally:
             shared.set(key, "free")
 
-    def leave(self, error: BaseException | None) -> None:
-        """Tells the others that this rank will make no more calls."""
-        is_cause = error is not None and not isinstance(error, RankError)
-        self._status.error = calls.summary_of(error) if error and is_cause else ""
-        self._status.has_ended = True
-        with contextlib.suppress(RuntimeError):  # The store's host may have gone first.
-            self._publish()
-            self.store().set(f"ended/{self.place.rank}", "")
-        if not self._broken_by:
-            self._transports.clear()  # Joins Gloo's threads, which must not outlive the interpreter.
+    def _refuse_if_broken(self, call: Call) -> None:
+        peers = self._connected(str(call))
+        if peers.broken_by:
+            self.note_told()
+            peers.refuse_if_broken(str(call))
 
-    @contextlib.contextmanager
-    def _breaking(self) -> Iterator[None]:
-        """A failure in here leaves the ranks out of step, so a later message could pair with any other."""
-        try:
-            yield
-        except BaseException as error:
-            self._broken_by = calls.summary_of(error)
-            for transport in self._transports.values():
-                # Leaked, since its destructor would wait for work that may never finish.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport.backend))
-            raise
+    def _queue(
+        self, call: Call, group: Group, taken: Sequence[Payload], move: Callable[[GlooTransport], Any]
+    ) -> Ticket:
+        peers = self._connected()
+        # The device's data waits for its steps, and the program's later calls must not wait behind it.
+        data_lane = f"{group.lane}/data" if group.lane == DEVICE_LANE else group.lane
 
-    def _fastest_transport(self, ranks: Ranks) -> Transport:
-        host = self._transport(ranks)
-        return JoinedTransport(self.place.rank, ranks, host) if self.has_joined_devices else host
-
-    def _transport(self, ranks: Ranks) -> GlooTransport:
-        if ranks not in self._transports:
-            shared = PrefixStore(f"group/{ranks}", self.store())
-            shared.set(f"here/{self.place.rank}", "")
-
-            # Gloo would wait too, but could be neither interrupted nor told that a rank has ended.
-            def are_all_here() -> bool:
-                time.sleep(_CONNECT_POLL_SECONDS)
-                return shared.check([f"here/{rank}" for rank in ranks])
-
-            self._wait_until(are_all_here)
-            address = store.listening_address(self.place, store.master_of(shared))
-            position = ranks.index(self.place.rank)
-            self._transports[ranks] = GlooTransport(shared, position, len(ranks), address, self._finish)
-        return self._transports[ranks]
-
-    def _finish(self, work: Any) -> None:
-        def is_done() -> bool:
+        def conclude() -> Any:
             try:
-                work.wait(datetime.timedelta(seconds=calls.POLL_SECONDS))
-            except RuntimeError:
-                if not work.is_completed():
-                    return False
-                work.wait()  # It may have completed just after the time ran out.
-            return True
+                met.result()
+                with peers.attending(meeting):
+                    return move(peers.transport(data_lane, group.members)) if len(group.members) > 1 else None
+            except BaseException as error:
+                self._failure = number, error
+                _abandon(taken, calls.summary_of(error))
+                raise
 
-        self._wait_until(is_done)
+        with self._lock:
+            with peers.lock:
+                meeting = peers.status.call(group.lane, group.everyone, str(call))
+            self._callers.add(threading.get_ident())
+            number = self._calls = self._calls + 1
+            met = self._lanes[group.lane].submit(lambda: _meet(peers, call, meeting))
+            ticket = self._latest[group.lane] = Ticket(
+                group.lane, met, self._lanes[data_lane].submit(conclude)
+            )
+        return ticket
 
-    def _wait_until(self, is_done: Callable[[], bool]) -> None:
-        started = looked = time.monotonic()
-        try:
-            while not is_done():
-                if (now := time.monotonic()) - looked >= calls.POLL_SECONDS:
-                    looked, statuses = now, self._compare_progress()
-                    if now - started > calls.timeout_seconds():
-                        raise calls.timed_out(self.place.rank, statuses)
-        except RankError:
-            raise
-        except RuntimeError as cause:
-            raise self._explain_loss() from cause
 
-    def _explain_loss(self) -> RankError:
-        deadline, silent = time.monotonic() + _INQUEST_SECONDS, []
-        try:
-            while time.monotonic() < deadline:
-                statuses = self._compare_progress()
-                silent = [rank for rank in self._status.waits_for if rank not in statuses]
-                time.sleep(calls.POLL_SECONDS / 4)
-        except RankError as error:
-            return error
-        except RuntimeError:
-            silent = []
-        peers = silent or set(self._status.waits_for) - {self.place.rank}
-        return RankError(
-            f"rank {self.place.rank} waits in {self._status.call}, but has lost its connection to "
-            f"{calls.name_ranks(peers)}. A rank has exited or been killed, or its host cannot be reached."
-        )
+# ---- On the lanes' threads ----
 
-    def _compare_progress(self) -> dict[int, Status]:
-        if not self._is_published:
-            self._publish()
-        shared, statuses = self.store(), {}
-        for rank in range(self.place.size):
-            if shared.check([_status_key(rank)]) and (fields := json.loads(shared.get(_status_key(rank)))):
-                statuses[rank] = Status(**fields)
-        calls.check_progress(self.place.rank, statuses)
-        return statuses
 
-    def _publish(self) -> None:
-        self.store().set(_status_key(self.place.rank), json.dumps(dataclasses.asdict(self._status)))
-        self._is_published = True
+def _meet(peers: Peers, call: Call, meeting: Meeting) -> None:
+    ranks = tuple(meeting.ranks)
+    with peers.attending(meeting):
+        with peers.lock:
+            peers.status.arrive(meeting)
+        made = peers.transport(meeting.lane, ranks).exchange_padded(_encode(call), _CALL_BYTES)
+        with peers.lock:
+            del peers.status.meetings[meeting.lane]
+    calls.check_agreement(dict(zip(ranks, map(_decode, made), strict=True)))
 
-    def _withdraw(self) -> None:
-        if self._is_published:
-            self._is_published = False
-            with contextlib.suppress(RuntimeError):
-                self.store().set(_status_key(self.place.rank), "null")
+
+def _await_sources(peers: Peers, call: Call, taken: Sequence[Payload]) -> str:
+    """Why one could not be computed, if so."""
+    try:
+        for payload in taken:
+            while not payload.is_computed():
+                peers.refuse_if_broken(str(call))
+    except RankError:
+        raise
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def _move(
+    peers: Peers, call: Call, group: Group, taken: Sequence[Payload], uses_xla: bool, transport: GlooTransport
+) -> RankError | None:
+    """A failed step fails the call on every rank, and leaves them in step."""
+    failures = transport.exchange(_await_sources(peers, call, taken).encode())
+    for rank, failure in zip(group.members, failures, strict=True):
+        if failure:
+            reason = f"{call} lacks the data of rank {rank}: {failure.decode()}"
+            _abandon(taken, reason)
+            return RankError(reason)
+    for payload in taken:
+        if uses_xla and isinstance(payload, Promise):
+            payload.join(group.members)
+        else:
+            transport.run(payload)
+        payload.end(None)
+    return None
+
+
+def _abandon(taken: Sequence[Payload], reason: str) -> None:
+    for payload in taken:
+        payload.end(reason)

@@ -20,7 +20,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from lazuli import RankError, runtime
-from lazuli.ranks import jobs, place, processes, store
+from lazuli.ranks import jobs, peers, place, store
 from lazuli.tpu.hosts import Hosts
 
 _POLL_SECONDS = 0.05
@@ -82,12 +82,15 @@ def _run_rank(
             if request.code:
                 raise
         runtime.finish()
+        jobs.finish()
     except BaseException as error:
         # Reported before anything else can fail or block, and whole or not at all.
         draft = folder / f"draft-{here.rank}"
         draft.write_bytes(pickle.dumps(_Report(traceback.format_exc(), isinstance(error, RankError))))
         draft.replace(_report_file(folder, here.local_rank))
         jobs.end_process(error)
+        with contextlib.suppress(Exception):  # What its unfinished collectives leave undone is no news.
+            runtime.finish()
         sys.exit(1)
     jobs.end_process(None)
 
@@ -186,7 +189,7 @@ class SpawnContext:
                 )
             elif code == 0 and rank not in self._ended:
                 self._ended.add(rank)
-                processes.say_ended(store.in_folder(self._folder), rank)
+                peers.say_ended(store.in_folder(self._folder), rank)
         return sorted(failures, key=lambda failure: failure[0])
 
     def _signal(self, number: signal.Signals) -> None:

@@ -2,20 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lazuli import RankError, device_collectives
-from lazuli.ranks import calls
-from lazuli.ranks.calls import Call, Ranks, Status
-from lazuli.ranks.devices import DeviceTransport
+from lazuli.ranks import calls, progress
+from lazuli.ranks.calls import DEVICE_LANE, Call, Group, Ranks
+from lazuli.ranks.payloads import Part
 from lazuli.ranks.place import Place
-from lazuli.ranks.transport import Alone, Transport
+from lazuli.ranks.progress import Status
 
 
 @dataclasses.dataclass
@@ -62,9 +62,10 @@ class Team:
                 self.changed.notify_all()
             while this.results is None and this.error is None:
                 if len(this.given) < len(ranks):
-                    calls.check_progress(rank, self.statuses)
+                    meeting = self.statuses[rank].meetings[DEVICE_LANE]
+                    progress.check(rank, meeting, self.statuses)
                     if time.monotonic() > deadline:
-                        raise calls.timed_out(rank, self.statuses)
+                        raise progress.timed_out(rank, meeting, self.statuses)
                 self.changed.wait(calls.POLL_SECONDS)
         if this.results is None:
             raise this.error or AssertionError
@@ -72,18 +73,33 @@ class Team:
 
 
 class ThreadJob:
+    has_joined_devices = True
+
     def __init__(self, team: Team, rank: int) -> None:
         self.team = team
         self.place = Place(rank, len(team.devices), rank, len(team.devices))
         self._status = team.statuses[rank]
 
-    @contextlib.contextmanager
-    def meet(self, call: Call, everyone: Ranks, group: Ranks) -> Iterator[Transport]:
+    def start(self, call: Call, group: Group, parts: Sequence[Part]) -> None:
+        """Also finishes it."""
+        self._meet(call, group)
+        for collective, source, result, _ in parts:
+            run = functools.partial(device_collectives.run, collective)
+            made = self.team.combine(self.place.rank, group.members, source, run)
+            assert result is not None
+            result.copy_(made.view(result.shape))
+
+    def exchange(self, call: Call, group: Group, payload: bytes) -> list[bytes]:
+        self._meet(call, group)
+        return self._share(group.members, payload)
+
+    def _meet(self, call: Call, group: Group) -> None:
         with self.team.changed:
-            self._status.arrive(everyone, call)
-        made = self.team.combine(self.place.rank, everyone, call, lambda given: [given] * len(given))
-        calls.check_agreement(dict(zip(everyone, made, strict=True)))
-        yield _ThreadTransport(self.team, self.place.rank, group) if len(group) > 1 else Alone()
+            self._status.arrive(self._status.call(DEVICE_LANE, group.everyone, str(call)))
+        calls.check_agreement(dict(zip(group.everyone, self._share(group.everyone, call), strict=True)))
+
+    def _share(self, ranks: Ranks, value: Any) -> list[Any]:
+        return list(self.team.combine(self.place.rank, ranks, value, lambda given: [given] * len(given)))
 
     @contextlib.contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -96,18 +112,3 @@ class ThreadJob:
             if error is not None and not isinstance(error, RankError):
                 self._status.error = calls.summary_of(error)
             self.team.changed.notify_all()
-
-
-class _ThreadTransport(DeviceTransport):
-    def __init__(self, team: Team, rank: int, group: Ranks) -> None:
-        super().__init__(rank, group, team.devices[rank])
-        self._team = team
-
-    def _take_part(self, collective: device_collectives.Collective, tensor: Tensor) -> Tensor:
-        result: Tensor = self._team.combine(
-            self._rank, self._group, tensor, lambda all: device_collectives.run(collective, all)
-        )
-        return result
-
-    def exchange(self, payload: bytes) -> list[bytes]:
-        return list(self._team.combine(self._rank, self._group, payload, lambda given: [given] * len(given)))

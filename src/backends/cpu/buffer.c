@@ -233,14 +233,25 @@ void lz_cpu_buffer_release(lz_buffer *buffer) {
 
 // ---- The backend's view of them ----
 
+static lz_status allocate(lz_backend *self, const lz_type *type, lz_buffer **out_buffer) {
+  (void)self;
+  *out_buffer = lz_cpu_buffer_create(lz_type_bytes(type));
+  return *out_buffer ? NULL : lz_out_of_memory(lz_type_bytes(type));
+}
+
+static void *overwrite(lz_backend *self, lz_buffer *buffer) {
+  (void)self;
+  if (buffer->is_shared) return NULL;
+  lz_cpu_buffer_renew(buffer);
+  return buffer->data;
+}
+
 static lz_status upload(lz_backend *self, int device, const lz_type *type, const void *data,
                         lz_buffer **out_buffer) {
-  (void)self, (void)device;
-  const int64_t bytes = lz_type_bytes(type);
-  *out_buffer = lz_cpu_buffer_create(bytes);
-  if (!*out_buffer) return lz_out_of_memory(bytes);
-  if (bytes) memcpy((*out_buffer)->data, data, (size_t)bytes);
-  return NULL;
+  (void)device;
+  lz_status status = allocate(self, type, out_buffer);
+  if (*out_buffer && type->count) memcpy((*out_buffer)->data, data, (size_t)lz_type_bytes(type));
+  return status;
 }
 
 static lz_status view(lz_backend *self, int device, const lz_type *type, const void *address,
@@ -278,4 +289,6 @@ const lz_buffer_functions lz_cpu_buffers = {.upload = upload,
                                             .address = address,
                                             .host_data = host_data,
                                             .download = download,
+                                            .allocate = allocate,
+                                            .overwrite = overwrite,
                                             .release = release};

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lazuli.ranks import jobs, place
+from lazuli.device_collectives import Collective, Kind
+from lazuli.ranks import collectives, jobs, place
 from lazuli.ranks.calls import describe
 from lazuli.ranks.jobs import Groups
 from torch_xla._collectives import IS_SHARD
@@ -35,7 +36,8 @@ def _by_dtype(items: Iterable[Sharded]) -> Iterable[list[Sharded]]:
 class Shards:
     def __init__(self, name: str, groups: Groups | None) -> None:
         self.name, self.groups = name, groups
-        group = jobs.members(groups)[1]
+        self._group = jobs.group_of(groups)
+        group = self._group.members
         self.position, self.count = group.index(place.current().rank), len(group)
         self.items: list[Sharded] = []
         self.is_gathered = False
@@ -78,12 +80,9 @@ class Shards:
         for alike in _by_dtype(self.items):
             with torch.no_grad():
                 parts = torch.cat([item.part.to(item.whole.dtype) for item in alike])
-            with jobs.collective(
-                describe("FSDP gather", [parts], of=self.name), [parts], self.groups
-            ) as transport:
-                columns = transport.all_gather(parts).split_with_sizes(
-                    [len(item.part) for item in alike], dim=1
-                )
+                call = describe("FSDP gather", [parts], of=self.name)
+                [gathered] = collectives.run(call, Collective(Kind.ALL_GATHER), [parts], self._group)
+                columns = gathered.split_with_sizes([len(item.part) for item in alike], dim=1)
                 for item, rows in zip(alike, columns, strict=True):
                     whole = item.whole.requires_grad_(item.part.requires_grad)
                     whole.untyped_storage().resize_(whole.nbytes)
@@ -109,10 +108,9 @@ class Shards:
             for item in alike:
                 item.whole.grad = None
             call = describe("FSDP reduce_scatter", [rows], positions, of=self.name)
-            with jobs.collective(call, [rows], self.groups) as transport:
-                shares = transport.reduce_scatter(rows, "sum").split_with_sizes(
-                    [len(item.part) for item in alike]
-                )
+            [total] = collectives.run(call, Collective(Kind.REDUCE_SCATTER, "sum"), [rows], self._group)
+            with torch.no_grad():
+                shares = total.split_with_sizes([len(item.part) for item in alike])
                 for item, share in zip(alike, shares, strict=True):
                     gradient = share.to(item.part.dtype) / divisors[1]
                     item.part.grad = gradient if item.part.grad is None else item.part.grad.add_(gradient)

@@ -1,0 +1,23 @@
+"""Keeps Dynamo out of code that talks to other threads and ranks."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `torch.compiler.disable`, which would import Dynamo, and that takes seconds."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        is_loaded = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if is_loaded else function)(*args, **kwargs)
+
+    return call
