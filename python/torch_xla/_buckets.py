@@ -89,7 +89,7 @@ def reduce_scatter_bucketized(
 ) -> list[Tensor]:
     """`reduce_scatter` of each tensor."""
     name, blocks = "reduce_scatter_bucketized", []
-    if shard_count != (size := len(jobs.members(groups)[1])):
+    if shard_count != (size := len(jobs.group_of(groups).members)):
         raise ValueError(f"{name}: cannot give {shard_count} parts to a group of {size}")
     for tensor in _listed(name, input_list):
         if tensor.size(scatter_dim) % size:

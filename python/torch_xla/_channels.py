@@ -10,6 +10,8 @@ def _route(name: str, tensor: Tensor, channel_id: int) -> tuple[ProcessGroupXla,
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} takes a tensor, but got {type(tensor).__name__}")
     here = place.current()
+    if place.replica.place is not None:
+        raise NotImplementedError(f"{name} is not implemented among DataParallel's threads: use collective_permute")
     # Some scripts give both ends the same number. That says where to go only if there is one other rank.
     peer = 1 - here.rank if here.size == 2 else channel_id
     if peer == here.rank or peer not in range(here.size):
@@ -21,9 +23,9 @@ def _route(name: str, tensor: Tensor, channel_id: int) -> tuple[ProcessGroupXla,
 
 
 def send(value: Tensor, channel_id: int) -> Tensor:
-    """Sends `value` to the rank `channel_id`, which calls `recv`, and returns it."""
+    """Sends `value` to the rank `channel_id`, which calls `recv`, and returns it without waiting for that."""
     everyone, target = _route("send", value, channel_id)
-    everyone.send([value.detach()], target).wait()
+    everyone.send([value.detach()], target)
     return value
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
+from lazuli._untraced import untraced
 from lazuli.patches import registry
 from lazuli.ranks import place
 from torch_xla import _collectives
@@ -69,7 +69,7 @@ class _Normalize(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, None, None, None, None
 
 
-@_disable_dynamo  # A schema hides that the running statistics are written, so a graph would drop that.
+@untraced  # A schema hides that the running statistics are written, so a graph would drop that.
 def normalize(
     x: Tensor,
     running_mean: Tensor | None,

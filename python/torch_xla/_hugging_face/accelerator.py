@@ -13,6 +13,7 @@ from lazuli.patches import registry
 from lazuli.patches.imports import after_import
 from lazuli.ranks import place
 from torch_xla import _transfer
+from torch_xla._hugging_face import torch_fsdp
 from torch_xla._save import save
 from torch_xla.distributed.fsdp import _parts, _plain
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
@@ -94,6 +95,7 @@ def _patch(module: Any) -> None:
     registry.around(module, "save_accelerator_state")(_save_state)
     registry.around(module, "load_accelerator_state")(_load_state)
     registry.around(module.AcceleratedOptimizer, "load_state_dict")(_load_optimizer)
+    torch_fsdp.patch_accelerate(module)
 
 
 def install() -> None:

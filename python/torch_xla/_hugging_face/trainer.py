@@ -1,6 +1,7 @@
 """transformers' `Trainer` with PyTorch/XLA's two kinds of FSDP. It saves and loads as if there were none."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,15 @@ from lazuli.patches import registry
 from lazuli.patches.imports import after_import
 from lazuli.ranks import place
 from torch_xla import _collectives
+from torch_xla._hugging_face import torch_fsdp
 from torch_xla._save import save
 from torch_xla.distributed.fsdp import _plain
+
+
+def _keep_name(wrapped: nn.Module, model: Any) -> None:
+    """Label smoothing shifts the labels only if it finds the name of a causal model."""
+    name = getattr(model, "get_base_model", lambda: model)()._get_name()
+    vars(wrapped)["_get_name"] = functools.partial(str, name)
 
 
 def _wrap_model(wrap: Callable[..., nn.Module], self: Any, model: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -21,9 +29,9 @@ def _wrap_model(wrap: Callable[..., nn.Module], self: Any, model: Any, *args: An
     if _plain.is_wrapper(wrapped):
         # Only for its own `model` does it go on to make an optimizer, and to turn on mixed precision.
         self.model = wrapped
-        # Label smoothing shifts the labels if this is the name of a causal model.
-        inner = getattr(wrapped.module, "get_base_model", lambda: wrapped.module)()
-        vars(wrapped)["_get_name"] = inner._get_name
+        _keep_name(wrapped, wrapped.module)
+    elif self.is_fsdp_enabled and self.args.device.type == "xla":
+        _keep_name(wrapped, wrapped)  # `fully_shard` is about to change its class.
     if _plain.has_parts(wrapped):
         self.is_fsdp_xla_v1_enabled = True  # Each rank then saves its own optimizer state.
     return wrapped
@@ -64,10 +72,10 @@ def _load_weights(load: Callable[..., None], self: Any, *args: Any, **kwargs: An
 
 def _load_optimizer(load: Callable[..., None], self: Any, checkpoint: str | None) -> None:
     """It would pass over a state that was sharded in another way, and start the optimizer and schedule anew."""
-    if checkpoint is not None and self.args.device.type == "xla":
+    if checkpoint is not None and self.args.device.type == "xla" and not self.is_fsdp_enabled:
         rank, size = place.current()[:2]
         wanted = f"rank{rank}-of-{size}-optimizer.pt" if self.is_fsdp_xla_v1_enabled else "optimizer.pt"
-        found = sorted(path.name for path in Path(checkpoint).glob("*optimizer.pt"))
+        found = sorted(path.name for path in Path(checkpoint).glob("*optimizer*"))
         if found and wanted not in found:
             raise ValueError(
                 f"to resume, this rank needs {wanted}, but {checkpoint} has {', '.join(found)}. Resume with the "
@@ -77,6 +85,8 @@ def _load_optimizer(load: Callable[..., None], self: Any, checkpoint: str | None
 
 
 def _patch(module: Any) -> None:
+    if not hasattr(module.Trainer, "create_accelerator_and_postprocess"):  # Releases from before accelerate.
+        return
     for name, patch in {
         "_wrap_model": _wrap_model,
         "save_model": _save_model,
@@ -84,8 +94,8 @@ def _patch(module: Any) -> None:
         "_load_best_model": _load_weights,
         "_load_optimizer_and_scheduler": _load_optimizer,
     }.items():
-        if hasattr(module.Trainer, name):  # A release that lacks one must still import.
-            registry.around(module.Trainer, name)(patch)
+        registry.around(module.Trainer, name)(patch)
+    torch_fsdp.patch_trainer(module)
 
 
 def install() -> None:

@@ -98,7 +98,7 @@ class ZeroRedundancyOptimizer(Optimizer):
     def init_zero(self) -> None:
         """Takes this rank's parts, and starts a new optimizer on them."""
         self.remove_hooks()
-        group = jobs.members(self._sharding_groups)[1]
+        group = jobs.group_of(self._sharding_groups).members
         self.local_rank, self.local_world_size = group.index(self.global_rank), len(group)
         groups = [self._shard_group(group) for group in self.param_groups]
         self.base_optimizer = self.optimizer_class(groups, **self._base_options)
@@ -175,7 +175,7 @@ class ZeroRedundancyOptimizer(Optimizer):
             ]
         position, count = 0, 1
         for stage in scheme:
-            group = jobs.members(stage["sharding_group"])[1]
+            group = jobs.group_of(stage["sharding_group"]).members
             position, count = position * len(group) + group.index(self.global_rank), count * len(group)
         if (position, count) != (self.local_rank, self.local_world_size):
             raise ValueError(
@@ -220,7 +220,7 @@ class ZeroRedundancyOptimizer(Optimizer):
             elif parameter.requires_grad:
                 unused.append(position)
         if unused:  # A flat buffer would hide that ranks left out different parameters of one size.
-            group = jobs.members(self._sharding_groups)[1]
+            group = jobs.group_of(self._sharding_groups).members
             _collectives.rendezvous(f"ZeRO, with no gradients for the parameters {unused}", replicas=group)
         for stage in scheme:
             gradients = _buckets.reduce_scatter_bucketized(

@@ -2,7 +2,8 @@
 
 PYTHONPATH=tests PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python tests/distributed/ranks/hugging_face.py FOLDER KIND
 
-KIND is "xla" for XlaFullyShardedDataParallel on ranks, and "spmd" for SpmdFullyShardedDataParallel.
+KIND is "xla" for XlaFullyShardedDataParallel on ranks, "spmd" for SpmdFullyShardedDataParallel, and "torch1" or
+"torch2" for that version of PyTorch's FSDP.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import os
 import pathlib
 import shutil
 import sys
+from unittest import mock
 
 import accelerate
 import peft
@@ -34,6 +36,7 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 FOLDER, KIND, DEVICES = pathlib.Path(sys.argv[1]), sys.argv[2], int(os.environ["CPU_NUM_DEVICES"])
 RANKS = 1 if KIND == "spmd" else DEVICES
+VERSION = {"torch1": 1, "torch2": 2}.get(KIND)
 STEPS, BATCH, MAX_NORM = 4, 8, 0.5
 ADAM = {"lr": 0.01, "eps": 1e-2}  # With a small eps, Adam would hide a gradient of the wrong scale.
 TOKENS = torch.randint(20, (STEPS * BATCH, 6), generator=torch.Generator().manual_seed(0))
@@ -80,6 +83,16 @@ def assert_opens_as(folder, expected):
 
 
 def assert_is_sharded(model, optimizer):
+    if VERSION:
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        assert {*map(id, trained)} == {*map(id, model.parameters())}
+        moments = [state["exp_avg"] for state in optimizer.state.values()]
+        for tensors in (trained, moments):
+            own = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+            assert all(tensor.is_xla for tensor in own)
+            total = xm.mesh_reduce("elements", sum(map(torch.numel, own)), sum)
+            assert total == make_model().num_parameters()
+        return
     weight = next(parameter for name, parameter in model.named_parameters() if "embed_tokens" in name)
     for tensor in (weight, optimizer.state[weight]["exp_avg"]):
         if KIND == "spmd":
@@ -89,6 +102,7 @@ def assert_is_sharded(model, optimizer):
 
 
 def make_trainer(name, model, config=None, **options):
+    kind = {"version": VERSION} if VERSION else {"xla": True, "xla_fsdp_v2": KIND == "spmd"}
     options = {
         "max_steps": STEPS,
         "save_steps": 2,
@@ -99,10 +113,17 @@ def make_trainer(name, model, config=None, **options):
         "adam_epsilon": ADAM["eps"],
         "max_grad_norm": MAX_NORM,
         "fsdp": True,
-        "fsdp_config": {"xla": True, "xla_fsdp_v2": KIND == "spmd"} | (config or {}),
+        "fsdp_config": kind | (config or {}),
     } | options
     arguments = TrainingArguments(str(FOLDER / name), report_to=[], disable_tqdm=True, **options)
     return Trainer(model, arguments, train_dataset=SAMPLES, eval_dataset=SAMPLES[:BATCH])
+
+
+def save_directly(trainer):
+    if VERSION:  # As on CUDA, PyTorch's FSDP leaves the gathering to Trainer.
+        trainer.save_model()
+    else:
+        trainer.model.save_pretrained(trainer.args.output_dir, is_main_process=trainer.args.should_save)
 
 
 def check_trainer_trains_saves_and_resumes():
@@ -124,9 +145,9 @@ def check_trainer_trains_saves_and_resumes():
 
 def check_trainer_with_checkpointing_accumulation_and_smoothing():
     options = {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1, "save_strategy": "no"}
-    trainer = make_trainer("options", make_model(is_tied=False), {"xla_fsdp_grad_ckpt": True}, **options)
-    trainer.train()
-    trainer.model.save_pretrained(FOLDER / "options", is_main_process=trainer.args.should_save)
+    config = {"activation_checkpointing" if VERSION else "xla_fsdp_grad_ckpt": True}
+    (trainer := make_trainer("options", make_model(is_tied=False), config, **options)).train()
+    save_directly(trainer)
     assert_opens_as(FOLDER / "options", trained_on_one_cpu(make_model(is_tied=False), smoothing=0.1))
 
 
@@ -144,15 +165,16 @@ def check_trainer_evaluates_and_keeps_the_best():
 
 def check_trainer_resumes_an_adapter():
     make_trainer("adapter", make_model(has_adapter=True)).train()
-    (trainer := make_trainer("adapter", make_model(has_adapter=True))).train(str(FOLDER / "adapter/checkpoint-2"))
-    trainer.model.save_pretrained(FOLDER / "adapter", is_main_process=trainer.args.should_save)
     xm.rendezvous("saved")
     expected = peft.get_peft_model_state_dict(trained_on_one_cpu(make_model(has_adapter=True)))
-    for folder in (FOLDER / "adapter", FOLDER / "adapter/checkpoint-4"):
-        assert_same(load_file(folder / "adapter_model.safetensors"), expected)
+    assert_same(load_file(FOLDER / "adapter/checkpoint-4/adapter_model.safetensors"), expected)
+    (trainer := make_trainer("adapter", make_model(has_adapter=True))).train(str(FOLDER / "adapter/checkpoint-2"))
+    save_directly(trainer)
+    xm.rendezvous("saved")
+    assert_same(load_file(FOLDER / "adapter/adapter_model.safetensors"), expected)
 
 
-def check_trainer_refuses_a_state_that_was_sharded_otherwise():
+def check_wrappers_refuse_a_state_that_was_sharded_otherwise():
     folder = FOLDER / "other"
     if xm.is_master_ordinal():
         shutil.copytree(FOLDER / "plain/checkpoint-2", folder, ignore=shutil.ignore_patterns("*optimizer*"))
@@ -162,7 +184,24 @@ def check_trainer_refuses_a_state_that_was_sharded_otherwise():
         make_trainer("other", make_model()).train(str(folder))
 
 
+def check_trainer_resumes_from_a_sharded_checkpoint_in_bfloat16():
+    def start():
+        model, dtypes = make_model(), set()
+        model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+        return make_trainer("narrow", model, {"state_dict_type": "SHARDED_STATE_DICT"}, bf16=True), dtypes
+
+    (unbroken, dtypes), (resumed, _) = start(), start()
+    unbroken.train()
+    xm.rendezvous("saved")
+    resumed.train(str(FOLDER / "narrow/checkpoint-2"))
+    states = [trainer.accelerator.get_state_dict(trainer.model) for trainer in (unbroken, resumed)]
+    assert_same(*states)
+    assert dtypes == {torch.bfloat16} and (states[0] or not xm.is_master_ordinal())
+
+
 def wrapped(model):
+    if VERSION:
+        return model  # For the plugin.
     policy = functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={LlamaDecoderLayer})
     if KIND == "spmd":
         return SpmdFullyShardedDataParallel(model, xs.get_1d_mesh("fsdp"), auto_wrap_policy=policy)
@@ -170,7 +209,16 @@ def wrapped(model):
 
 
 def accelerated(model, make_optimizer=torch.optim.AdamW):
-    accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, step_scheduler_with_optimizer=False)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    options = {"gradient_accumulation_steps": 2, "step_scheduler_with_optimizer": False}
+    if VERSION:
+        options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(
+            VERSION,
+            auto_wrap_policy="transformer_based_wrap",
+            state_dict_type="SHARDED_STATE_DICT",
+            use_orig_params=VERSION == 1 or None,
+        )
+    accelerator = accelerate.Accelerator(**options)
     optimizer = make_optimizer(model.parameters(), weight_decay=0, **ADAM)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / STEPS)
     return accelerator, *accelerator.prepare(model, optimizer, schedule)
@@ -202,19 +250,25 @@ def resumed_half_way(name, start):
 def check_accelerate_trains_saves_and_resumes():
     accelerator, model = resumed_half_way("state", lambda: accelerated(wrapped(make_model())))
     expected, state = trained_on_one_cpu(make_model()), accelerator.get_state_dict(model)
-    assert_same(state, expected.state_dict())
+    if accelerator.is_main_process or not VERSION:
+        assert_same(state, expected.state_dict())
     accelerator.save_model(model, FOLDER / "model")
     if accelerator.is_main_process:
         model.config.save_pretrained(FOLDER / "model")
         accelerator.unwrap_model(model).save_pretrained(FOLDER / "pretrained", state_dict=state)
     assert_opens_as(FOLDER / "model", expected)
     assert_opens_as(FOLDER / "pretrained", expected)
+
+
+def check_wrappers_refuse_to_save_parts_as_the_whole():
+    expected, model = make_model(), wrapped(make_model())
+    model.save_pretrained(FOLDER / "pretrained", is_main_process=xm.is_master_ordinal())
     with pytest.raises(ValueError, match="only one rank's parts") if KIND == "xla" else contextlib.nullcontext():
-        model.save_pretrained(FOLDER / "pretrained", state_dict=model.state_dict())
+        model.save_pretrained(FOLDER / "pretrained", xm.is_master_ordinal(), model.state_dict())
     assert_opens_as(FOLDER / "pretrained", expected)
 
 
-def check_accelerate_with_only_some_layers_wrapped():
+def check_wrappers_on_some_layers_under_accelerate():
     def start():
         model = make_model().to("xla")
         model.model.layers[1] = wrapped(model.model.layers[1])
@@ -224,7 +278,17 @@ def check_accelerate_with_only_some_layers_wrapped():
     assert_same(run[0].get_state_dict(run[1]), trained_on_one_cpu(make_model()).state_dict())
 
 
-def check_accelerate_resumes_zero_and_refuses_other_states():
+def check_wrappers_come_before_a_plugin_from_the_environment():
+    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
+        train(*(run := accelerated(wrapped(make_model()))), range(STEPS))
+        assert_same(run[0].get_state_dict(run[1]), trained_on_one_cpu(make_model()).state_dict())
+        assert not make_trainer("plain", make_model()).is_fsdp_enabled
+        if KIND == "spmd":
+            with pytest.raises(RuntimeError, match="Use SpmdFullyShardedDataParallel"):
+                make_trainer("plain", make_model(), {"xla": False, "xla_fsdp_v2": False})
+
+
+def check_wrappers_aside_accelerate_resumes_zero():
     zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, grad_clipping=False)
     accelerator, model = resumed_half_way("zero", lambda: accelerated(make_model().to("xla"), zero))
     assert_same(xm._maybe_convert_to_cpu(model.state_dict()), trained_on_one_cpu(make_model()).state_dict())
@@ -238,7 +302,7 @@ def check_accelerate_resumes_zero_and_refuses_other_states():
 def main(index):
     if KIND == "spmd":
         xr.use_spmd()
-    jobs.run_checks(globals())
+    jobs.run_checks({name: item for name, item in globals().items() if not (VERSION and "wrappers" in name)})
 
 
 if __name__ == "__main__":

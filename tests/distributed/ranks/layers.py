@@ -169,8 +169,10 @@ def check_a_tensor_is_passed_down_the_ranks():
         assert xm.send(x + rank + 1, channel_id=rank + 1).tolist() == [sum(range(rank + 2))] * 3
     torch_xla.sync()
     assert x.tolist() == [sum(range(rank + 1))] * 3
+    xm.send(x := torch.tensor([rank], device="xla"), (rank + 1) % size)  # All send first.
+    assert xm.recv(x, (rank - 1) % size).tolist() == [(rank - 1) % size]
     if size == 2:
-        assert (xm.recv if rank else xm.send)(x, 7).tolist() == [0] * 3
+        assert (xm.recv if rank else xm.send)(x, 7).tolist() == [1]
     else:
         with pytest.raises(ValueError, match="must be the rank at the other end"):
             xm.send(x, rank)

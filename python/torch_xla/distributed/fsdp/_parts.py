@@ -32,7 +32,7 @@ def read_whole(part: Tensor, wants_values: bool) -> Tensor:
 
 def write_whole(part: Tensor, whole: Tensor) -> None:
     """Copies this rank's run of the parameter's elements."""
-    position = jobs.members(getattr(part, _GROUPS))[1].index(place.current().rank)
+    position = jobs.group_of(getattr(part, _GROUPS)).members.index(place.current().rank)
     run = whole.detach().reshape(-1)[position * len(part) :][: len(part)]
     part.detach().copy_(F.pad(run, (0, len(part) - len(run))))
 
