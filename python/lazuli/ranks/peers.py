@@ -11,7 +11,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from lazuli import RankError
+from lazuli import RankError, RankMismatchError
 from lazuli.ranks import calls, progress, store
 from lazuli.ranks.calls import Ranks
 from lazuli.ranks.gloo import GlooTransport
@@ -96,6 +96,7 @@ class Peers:
         with self.lock, contextlib.suppress(RuntimeError):  # The store's host may have gone first.
             is_cause = error is not None and not isinstance(error, RankError)
             self.status.error = calls.summary_of(error) if error and is_cause else ""
+            self.status.mismatch = str(error) if isinstance(error, RankMismatchError) else ""
             self.status.has_ended = True
             self._publish()
             self._store.set(f"ended/{self._place.rank}", "")

@@ -33,7 +33,8 @@ class Status:
     meetings: dict[str, Meeting] = dataclasses.field(default_factory=dict)  # That it is in, by lane.
     blocked_on: str | None = None  # The lane that the program waits for, if just one thread makes its calls.
     has_ended: bool = False
-    error: str = ""
+    error: str = ""  # Its own, that ended it.
+    mismatch: str = ""  # Or the one among the ranks.
 
     def call(self, lane: str, ranks: Sequence[int], text: str) -> Meeting:
         meeting = Meeting(lane, ranks, text, 0)
@@ -93,10 +94,10 @@ def check(rank: int, meeting: Meeting, statuses: Mapping[int, Status]) -> None:
         raise RankMismatchError(
             "\n".join(["the ranks wait for each other in different collectives:", *lines])
         )
-    # Last, since the first rank to find a cycle ends because of it.
     if ended := [other for other in _absent(meeting, statuses) if statuses[other].has_ended]:
         raise RankMismatchError(
-            f"{waiting}, but {name_ranks(ended)} finished without making that call. "
+            statuses[ended[0]].mismatch  # The first rank to find a cycle ends because of it.
+            or f"{waiting}, but {name_ranks(ended)} finished without making that call. "
             "A rank that has fewer batches than the others does this."
         )
 

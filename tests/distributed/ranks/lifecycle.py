@@ -145,6 +145,40 @@ def check_ranks_that_wait_for_each_other_are_named():
         spawn(main)
 
 
+def with_process_group(function):
+    def main(index):
+        dist.init_process_group("xla", init_method="xla://")
+        function(index, torch.ones(2, 2).to("xla"))
+
+    return main
+
+
+def check_ranks_that_wait_for_each_other_in_different_lanes_are_named():
+    for function, message in [
+        (lambda index, x: dist.recv(x, 1 - index), "src=1.*src=0"),
+        (lambda index, x: dist.all_reduce(x.cpu() if index else x), "rank 0: dist.all_reduce.*rank 1: dist.all_"),
+    ]:
+        with pytest.raises(ProcessRaisedException, match=f"(?s)wait for each other.*{message}"):
+            spawn(with_process_group(function), 2)
+
+
+def check_a_call_that_nobody_waits_for_is_not_lost():
+    def train(index, x):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to("xla"))
+        for _ in range(3 - index):
+            model(x).sum().backward()
+
+    for function, message in [
+        (lambda index, x: index or dist.all_reduce(x, async_op=True), "rank 1 finished without"),
+        (lambda index, x: index or dist.isend(x, 1), "rank 1 finished without"),
+        (lambda index, x: dist.all_reduce(x[index:], async_op=True), "the ranks disagree"),
+        (train, r"(?s)backward\(\).*rank 1 finished without"),
+    ]:
+        with pytest.raises(ProcessRaisedException, match=message):
+            spawn(with_process_group(function), 2)
+    spawn(with_process_group(lambda index, x: (time.sleep(0.5), dist.recv(x, 0)) if index else dist.isend(x, 1)), 2)
+
+
 def check_a_late_rank_is_waited_for():
     def main(index):
         for _ in range(2):
