@@ -121,26 +121,27 @@ def resident_bytes(field):
 
 
 def hold_and_save(rank, size, way, steps, folder, result):
-    """The process's growth, over the whole model's weights and moments: between steps, and at most in a save."""
+    """The process's growth over all the weights and moments: after a step, and at most during a save."""
 
     def train_and_save(width, layers):
         model, optimizer, step = sharded_llama("xla", size, width, layers, (1, 32))
         for _ in range(steps):
             step()
         torch_xla.sync(wait=True), dist.barrier()
-        held = resident_bytes("VmRSS")
+        with_kept = resident_bytes("VmRSS")
+        torch.xla.empty_cache()
         with open("/proc/self/clear_refs", "w") as control:
             control.write("5")  # Starts the peak anew.
         weights, moments = get_state_dict(model, optimizer)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=f"{folder}/{width}")
-        return 3 * sum(parameter.nbytes for parameter in model.parameters()), held, resident_bytes("VmHWM")
+        return 3 * sum(weight.nbytes for weight in model.parameters()), with_kept, resident_bytes("VmHWM")
 
     take_a_core(rank)
     join_group("xla", rank, size, folder)
     train_and_save(64, 1)  # So that the code is loaded.
     before = resident_bytes("VmRSS")
-    whole, held, peak = train_and_save(768, 24)
-    result[rank], result[size + rank] = (held - before) / whole, (peak - before) / whole
+    whole, with_kept, peak = train_and_save(768, 24)
+    result[rank], result[size + rank] = (with_kept - before) / whole, (peak - before) / whole
 
 
 def run(function, way, size, steps):
@@ -198,8 +199,8 @@ def main():
     if "memory" in args.parts:
         shares = run(hold_and_save, "xla", 4, 2)
         print(
-            f"Of the weights and moments, one of 4 ranks holds at most {max(shares[:4]):.1%} between steps, "
-            f"and {max(shares[4:]):.1%} while it saves"
+            f"Of the weights and moments, a rank of 4 holds at most {max(shares[4:]):.1%}, also while it saves. "
+            f"With the free memory that it keeps for the next step, that is {max(shares[:4]):.1%}."
         )
     for is_killed, failure in enumerate(("raises", "is killed") if "failures" in args.parts else ()):
         print(f"A job ends {seconds_to_end(is_killed):.2f} s after a rank {failure}")

@@ -223,6 +223,8 @@ typedef struct lz_memory_use {
 
 // The CPU does not keep count, and fails.
 LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out_use);
+// Gives the system the memory that the CPU's executor keeps for later steps. Does not start the runtime.
+LZ_API void lz_runtime_release_memory(void);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.
 LZ_API int64_t lz_runtime_step_count(void);
 // The same without those that ended only because they had grown too large.

@@ -127,6 +127,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_runtime_set_disk_cache": (None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool),
     "lz_runtime_set_int4_layout": (None, ctypes.c_int, ctypes.c_bool),
     "lz_runtime_forget_programs": (None,),
+    "lz_runtime_release_memory": (None,),
     "lz_runtime_fail_at_exit": (None,),
     "lz_runtime_is_started": (ctypes.c_bool,),
     "lz_runtime_is_spmd": (ctypes.c_bool,),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lazuli import runtime
+from lazuli import _native, runtime
 from lazuli._queues import Event as Event
 from lazuli._queues import Stream as Stream
 from lazuli._queues import current_stream as current_stream
@@ -52,6 +52,11 @@ def device(device: _Device) -> Iterator[None]:
 
 def synchronize(device: _Device = None) -> None:
     runtime.end_step(wait=True, index=_index(device))
+
+
+def empty_cache() -> None:
+    """Frees the memory that the CPU keeps for later steps. An accelerator's plugin keeps its own."""
+    _native.core().lz_runtime_release_memory()
 
 
 def get_rng_state(device: _Device = None) -> torch.Tensor:

@@ -8,6 +8,7 @@ def install() -> None:
     from lazuli.patches import (
         adam,
         backward,
+        checkpoints,
         compiler,
         copies,
         devices,
@@ -28,6 +29,7 @@ def install() -> None:
         copies,
         backward,
         *optimizers,
+        checkpoints,
         compiler,
         weight_guards,
         profiler,

@@ -33,7 +33,24 @@ def _is_plain(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
     )
 
 
+def _local_parts(lists: tuple[Tensors, ...]) -> tuple[Tensors, ...] | None:
+    """If these are xla DTensors, and each parameter is split as its gradient and its state are."""
+    if torch.compiler.is_compiling() or len(lists) != 6 or not lists[0] or not hasattr(lists[0][0], "_spec"):
+        return None
+    states: list[list[Any]] = [tensors for tensors in lists[:-1] if tensors]
+    for first, *others in zip(*states, strict=True):
+        if not all(hasattr(tensor, "_spec") for tensor in (first, *others)) or not first.is_xla:
+            return None
+        is_split_alike = all((t.device_mesh, t.placements) == (first.device_mesh, first.placements) for t in others)
+        if not is_split_alike or any(placement.is_partial() for placement in first.placements):
+            return None
+    return (*([tensor._local_tensor for tensor in tensors] for tensors in lists[:-1]), lists[-1])  # type: ignore[attr-defined]
+
+
 def _update(update_by_lists: Callable[..., None], *lists: Tensors, **options: Any) -> None:
+    if parts := _local_parts(lists):
+        torch.autograd.graph.increment_version(lists[0])
+        lists = parts
     is_plain = not torch.compiler.is_compiling() and _is_plain(lists, options)
     # Parameters that share memory take their updates in turn, and narrower floats round after each call.
     count = _native.call("common_count", lists[0], lists[5]) if is_plain else None

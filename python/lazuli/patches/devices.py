@@ -21,6 +21,17 @@ def _with_xla(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any)
     return [*list_devices(*args, **kwargs), "xla"]
 
 
+def _choose_implementation(
+    choose: Callable[..., tuple[bool, bool]], params: list[Any], *args: Any, **kwargs: Any
+) -> tuple[bool, bool]:
+    """Whether to use (fused, foreach). A foreach call takes no mixture of meshes, and the CPU's default does."""
+    fused, foreach = choose(params, *args, **kwargs)
+    if foreach and params and getattr(params[0], "is_xla", False) and "torch.distributed.tensor" in sys.modules:
+        first = getattr(params[0], "device_mesh", None)
+        foreach = all(getattr(parameter, "device_mesh", None) == first for parameter in params)
+    return fused, foreach
+
+
 def _type(
     convert: Callable[..., Any],
     self: torch.Tensor,
@@ -46,3 +57,5 @@ def install() -> None:
         if module_name.startswith(("torch.optim.", "torch.utils._foreach_utils")):
             for name in vars(module).keys() & _DEVICE_LISTS:
                 registry.around(module, name)(_with_xla)
+            if hasattr(module, "_default_to_fused_or_foreach"):
+                registry.around(module, "_default_to_fused_or_foreach")(_choose_implementation)

@@ -46,6 +46,7 @@ def _host_count(state: object) -> torch.Tensor | None:
 
 
 def _is_poisoned(value: object) -> bool:
+    value = getattr(value, "_local_tensor", value)  # A DTensor's.
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and getattr(value, "is_xla", False) and bool(_native.call("is_poisoned", value))
 

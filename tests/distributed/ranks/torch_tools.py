@@ -186,15 +186,9 @@ def in_parallel(mesh):
     return parallel.parallelize_module(make_mlp().to("xla"), mesh, plan)
 
 
-def train_each_alone(model, batches):
-    """The foreach optimizers refuse a mixture of tensors and DTensors, on every device."""
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01, foreach=False)
-    return jobs.train(model, batches, optimizer=optimizer)
-
-
 def check_tensor_parallelism_trains_as_one_cpu():
     with no_fallback():
-        model = train_each_alone(in_parallel(line()), map(jobs.batch, range(jobs.STEPS)))
+        model = jobs.train(in_parallel(line()), map(jobs.batch, range(jobs.STEPS)))
     jobs.assert_as_on_one_cpu(whole_state(model), make_mlp())
 
 
@@ -206,7 +200,7 @@ def check_two_dimensions_train_as_one_cpu_also_compiled():
         if is_compiled:
             model.forward = torch.compile(model.forward, backend="openxla", fullgraph=True)
         with no_fallback():
-            train_each_alone(model, batches)
+            jobs.train(model, batches)
         jobs.assert_as_on_one_cpu(whole_state(model), make_mlp())
 
 
