@@ -11,7 +11,9 @@ def _route(name: str, tensor: Tensor, channel_id: int) -> tuple[ProcessGroupXla,
         raise TypeError(f"{name} takes a tensor, but got {type(tensor).__name__}")
     here = place.current()
     if place.replica.place is not None:
-        raise NotImplementedError(f"{name} is not implemented among DataParallel's threads: use collective_permute")
+        raise NotImplementedError(
+            f"{name} is not implemented among DataParallel's threads: use collective_permute"
+        )
     # Some scripts give both ends the same number. That says where to go only if there is one other rank.
     peer = 1 - here.rank if here.size == 2 else channel_id
     if peer == here.rank or peer not in range(here.size):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lazuli import sharding
 from lazuli._untraced import untraced
 from lazuli.patches import registry
 from lazuli.ranks import place
@@ -87,11 +88,20 @@ def normalize(
     return _Normalize.apply(x, weight, bias, running, momentum, eps, group)  # type: ignore[no-any-return]
 
 
+def is_alone() -> bool:
+    """Whether the caller sees the whole batch, as it also does under SPMD."""
+    return place.current().size == 1 or sharding.is_spmd()
+
+
+# What `torch.compiler.assume_constant_result` sets, without its import of Dynamo.
+vars(is_alone)["_dynamo_marked_constant"] = True
+
+
 def _forward(forward: Callable[..., Tensor], self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     if not (self.training and is_xla_tensor(input)):
         return forward(self, input)
     group = (self.process_group or dist.group.WORLD) if dist.is_initialized() else None
-    if (place.current().size if group is None else dist.get_world_size(group)) <= 1:
+    if is_alone() or (group is not None and dist.get_world_size(group) <= 1):
         return nn.modules.batchnorm._BatchNorm.forward(self, input)
     self._check_input_dim(input)
     self._check_non_zero_input_channels(input)

@@ -1,4 +1,4 @@
-"""Lets transformers, accelerate and peft train, save and resume sharded models. docs/patches.md has the reasons."""
+"""Lets Hugging Face's libraries train, save and resume sharded models. docs/patches.md has the reasons."""
 
 from torch_xla._hugging_face import accelerator, models, trainer
 

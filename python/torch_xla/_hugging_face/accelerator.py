@@ -37,7 +37,7 @@ def _get_state_dict(get: Callable[..., Any], self: Any, model: Any, *args: Any, 
 
 
 class _OwnFile:
-    """Stands for an optimizer whose state differs among the ranks. The common file says only how many they are."""
+    """Stands for an optimizer whose state differs among the ranks. The common file only counts them."""
 
     def __init__(self, optimizer: Any, folder: str, index: int) -> None:
         self._optimizer, (rank, self._size) = optimizer, place.current()[:2]
@@ -51,8 +51,8 @@ class _OwnFile:
         if (size := common.get("sharded_over_ranks")) != self._size:
             saved = f"sharded over {size} ranks" if size else "not sharded"
             raise ValueError(
-                f"the optimizer's state in {self._path.parent} is {saved}, so it cannot be resumed sharded over "
-                f"{self._size}. Load only the model's weights."
+                f"the optimizer's state in {self._path.parent} is {saved}, so it cannot be resumed "
+                f"sharded over {self._size}. Load only the model's weights."
             )
         self._optimizer.load_state_dict(torch.load(self._path, map_location="cpu"))
 
@@ -63,7 +63,9 @@ def _with_own_files(optimizers: Sequence[Any], folder: str) -> list[Any]:
             _parts.is_part(parameter) for group in optimizer.param_groups for parameter in group["params"]
         )
 
-    return [_OwnFile(each, folder, index) if is_sharded(each) else each for index, each in enumerate(optimizers)]
+    return [
+        _OwnFile(each, folder, index) if is_sharded(each) else each for index, each in enumerate(optimizers)
+    ]
 
 
 def _save_state(

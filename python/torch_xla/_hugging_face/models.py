@@ -14,12 +14,16 @@ def _save_pretrained(save: Callable[..., Any], model: Any, *args: Any, **kwargs:
     if not _plain.is_sharded(model):
         return save(model, *args, **kwargs)
     call = inspect.signature(save).bind(model, *args, **kwargs)
-    options = call.arguments if "state_dict" in call.signature.parameters else call.arguments.setdefault("kwargs", {})
+    options = (
+        call.arguments
+        if "state_dict" in call.signature.parameters
+        else call.arguments.setdefault("kwargs", {})
+    )
     state = options.get("state_dict")
     if state is not None and any("_fsdp_wrapped_module." in name for name in state):
         raise ValueError(
-            "this state_dict has only one rank's parts of the weights. Call save_pretrained without one on every "
-            "rank, or give it accelerator.get_state_dict(model)."
+            "this state_dict has only one rank's parts of the weights. Call save_pretrained without one on "
+            "every rank, or give it accelerator.get_state_dict(model)."
         )
     # With a state, which is whole, only one rank may be calling.
     with _plain.whole(model) if state is None else _plain.without_wrappers(model):

@@ -5,6 +5,7 @@ accelerate would pass over the plugin and train unsharded. Only `AcceleratorStat
 """
 
 import contextvars
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ def _initialize_state(initialize: Callable[..., None], state: Any, *args: Any, *
     initialize(state, *args, **kwargs)
     if is_first and state.backend == "xla" and (plugin := kwargs.get("fsdp_plugin")) is not None:
         state.fsdp_plugin = plugin
+        if hasattr(plugin.cpu_offload, "pin_memory"):
+            plugin.cpu_offload.pin_memory = False  # Pinning is CUDA's.
         if state.mixed_precision != "no":
             plugin.set_mixed_precision(state.mixed_precision)
     if _is_in_use(state):  # Each construction has copied the type from PartialState again.
@@ -47,14 +50,14 @@ def _pass_over_plugin(state: Any) -> None:
 def _start_process_group() -> None:
     if sharding.is_spmd():
         raise RuntimeError(
-            "PyTorch's FSDP shards over ranks, and SPMD has only one. Use SpmdFullyShardedDataParallel, or give "
-            'Trainer fsdp_config={"xla": True, "xla_fsdp_v2": True}.'
+            "PyTorch's FSDP shards over ranks, and SPMD has only one. Use SpmdFullyShardedDataParallel, or "
+            'give Trainer fsdp_config={"xla": True, "xla_fsdp_v2": True}.'
         )
     if not dist.is_initialized():
         dist.init_process_group("xla", init_method="xla://")
     elif "xla" not in dist.get_backend():
         raise RuntimeError(
-            f'FSDP on the xla device needs the backend "xla", but the process group has {dist.get_backend()!r}'
+            f'FSDP on xla needs the backend "xla", but the process group has {dist.get_backend()!r}'
         )
 
 
@@ -70,16 +73,21 @@ def _prepare(prepare: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) 
 
 def _find_accelerator(find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For `sync_module_states`, which refuses a process that has no other accelerator."""
-    from accelerate.utils import is_torch_xla_available
+    uses_xla = sys.modules["accelerate.utils"].is_torch_xla_available()
+    return ("xla", torch.get_device_module("xla")) if uses_xla else find(*args, **kwargs)
 
-    return ("xla", torch.get_device_module("xla")) if is_torch_xla_available() else find(*args, **kwargs)
 
-
-def _load_optimizer(load: Callable[..., Any], plugin: Any, accelerator: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_optimizer(
+    load: Callable[..., Any], plugin: Any, accelerator: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
     """FSDP 1 reads from a sharded checkpoint only the state that exists, and a new optimizer has none."""
     from torch.distributed.checkpoint.state_dict import _init_optim_state
 
-    if _is_in_use(accelerator.state) and plugin.fsdp_version == 1 and plugin.state_dict_type.name != "FULL_STATE_DICT":
+    if (
+        _is_in_use(accelerator.state)
+        and plugin.fsdp_version == 1
+        and plugin.state_dict_type.name != "FULL_STATE_DICT"
+    ):
         optimizer.optimizer.zero_grad()
         _init_optim_state(optimizer.optimizer)
     return load(plugin, accelerator, optimizer, *args, **kwargs)
@@ -87,8 +95,7 @@ def _load_optimizer(load: Callable[..., Any], plugin: Any, accelerator: Any, opt
 
 def patch_accelerate(module: Any) -> None:
     """Takes `accelerate.accelerator`."""
-    from accelerate.utils import dataclasses
-
+    dataclasses = sys.modules["accelerate.utils.dataclasses"]
     registry.around(module.AcceleratorState, "__init__")(_initialize_state)
     registry.around(module.Accelerator, "prepare")(_prepare)
     registry.around(module.Accelerator, "prepare_model")(_prepare)
@@ -120,7 +127,9 @@ def _as_on_cuda(method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
         _takes_cudas_path.reset(token)
 
 
-def _with_base_model(method: Callable[..., Any], plugin: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_base_model(
+    method: Callable[..., Any], plugin: Any, accelerator: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Under FSDP 1, peft would load an adapter by the wrong names and so resume with an untrained one."""
     if _is_in_use(accelerator.state) and plugin.fsdp_version == 1:
         kwargs.pop("adapter_only", None)

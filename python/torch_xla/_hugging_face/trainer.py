@@ -23,7 +23,9 @@ def _keep_name(wrapped: nn.Module, model: Any) -> None:
     vars(wrapped)["_get_name"] = functools.partial(str, name)
 
 
-def _wrap_model(wrap: Callable[..., nn.Module], self: Any, model: Any, *args: Any, **kwargs: Any) -> nn.Module:
+def _wrap_model(
+    wrap: Callable[..., nn.Module], self: Any, model: Any, *args: Any, **kwargs: Any
+) -> nn.Module:
     # It does not know a model that an earlier `train`, or its user, has wrapped.
     wrapped = model if _plain.is_wrapper(model) else wrap(self, model, *args, **kwargs)
     if _plain.is_wrapper(wrapped):
@@ -71,15 +73,15 @@ def _load_weights(load: Callable[..., None], self: Any, *args: Any, **kwargs: An
 
 
 def _load_optimizer(load: Callable[..., None], self: Any, checkpoint: str | None) -> None:
-    """It would pass over a state that was sharded in another way, and start the optimizer and schedule anew."""
+    """It would pass over a state that was sharded in another way, and start the optimizer anew."""
     if checkpoint is not None and self.args.device.type == "xla" and not self.is_fsdp_enabled:
         rank, size = place.current()[:2]
         wanted = f"rank{rank}-of-{size}-optimizer.pt" if self.is_fsdp_xla_v1_enabled else "optimizer.pt"
         found = sorted(path.name for path in Path(checkpoint).glob("*optimizer*"))
         if found and wanted not in found:
             raise ValueError(
-                f"to resume, this rank needs {wanted}, but {checkpoint} has {', '.join(found)}. Resume with the "
-                "same kind of FSDP and number of ranks, or start anew from its weights with from_pretrained."
+                f"to resume, this rank needs {wanted}, but {checkpoint} has {', '.join(found)}. Resume with "
+                "the same kind of FSDP and number of ranks, or load only its weights with from_pretrained."
             )
     load(self, checkpoint)
 
@@ -87,14 +89,11 @@ def _load_optimizer(load: Callable[..., None], self: Any, checkpoint: str | None
 def _patch(module: Any) -> None:
     if not hasattr(module.Trainer, "create_accelerator_and_postprocess"):  # Releases from before accelerate.
         return
-    for name, patch in {
-        "_wrap_model": _wrap_model,
-        "save_model": _save_model,
-        "_load_from_checkpoint": _load_weights,
-        "_load_best_model": _load_weights,
-        "_load_optimizer_and_scheduler": _load_optimizer,
-    }.items():
-        registry.around(module.Trainer, name)(patch)
+    registry.around(module.Trainer, "_wrap_model")(_wrap_model)
+    registry.around(module.Trainer, "save_model")(_save_model)
+    registry.around(module.Trainer, "_load_from_checkpoint")(_load_weights)
+    registry.around(module.Trainer, "_load_best_model")(_load_weights)
+    registry.around(module.Trainer, "_load_optimizer_and_scheduler")(_load_optimizer)
     torch_fsdp.patch_trainer(module)
 
 

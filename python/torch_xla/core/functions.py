@@ -127,7 +127,7 @@ class SyncBatchNorm(nn.Module):
                 f"SyncBatchNorm expected [batch, {self.num_features}, ...], not {list(batch.shape)}"
             )
         state = self.running_mean, self.running_var, self.weight, self.bias
-        if not self.training or place.current().size == 1:
+        if not self.training or _sync_batch_norm.is_alone():
             return F.batch_norm(batch, *state, self.training, self.momentum, self.eps)
         return _sync_batch_norm.normalize(batch, *state, self.momentum, self.eps)
 

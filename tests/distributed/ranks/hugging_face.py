@@ -2,8 +2,8 @@
 
 PYTHONPATH=tests PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python tests/distributed/ranks/hugging_face.py FOLDER KIND
 
-KIND is "xla" for XlaFullyShardedDataParallel on ranks, "spmd" for SpmdFullyShardedDataParallel, and "torch1" or
-"torch2" for that version of PyTorch's FSDP.
+KIND is "xla" for XlaFullyShardedDataParallel on ranks, "spmd" for SpmdFullyShardedDataParallel, and "torch1"
+or "torch2" for that version of PyTorch's FSDP.
 """
 
 import contextlib
@@ -49,7 +49,9 @@ def make_model(is_tied=True, has_adapter=False):
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, tie_word_embeddings=is_tied, **sizes))
     if has_adapter:
         jobs.fill(model)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM")
+        )
     return jobs.fill(model)
 
 
@@ -59,7 +61,9 @@ def trained_on_one_cpu(model, steps=STEPS, smoothing=0.0):
         optimizer.zero_grad()
         optimizer.param_groups[0]["lr"] = ADAM["lr"] * (1 - step / STEPS)
         logits = model(tokens).logits[:, :-1].flatten(0, 1)
-        torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), label_smoothing=smoothing).backward()
+        torch.nn.functional.cross_entropy(
+            logits, tokens[:, 1:].flatten(), label_smoothing=smoothing
+        ).backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM) > MAX_NORM or has_adapter(model)
         optimizer.step()
     return model
@@ -146,6 +150,7 @@ def check_trainer_trains_saves_and_resumes():
 def check_trainer_with_checkpointing_accumulation_and_smoothing():
     options = {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1, "save_strategy": "no"}
     config = {"activation_checkpointing" if VERSION else "xla_fsdp_grad_ckpt": True}
+    config["cpu_offload"] = VERSION == 2
     (trainer := make_trainer("options", make_model(is_tied=False), config, **options)).train()
     save_directly(trainer)
     assert_opens_as(FOLDER / "options", trained_on_one_cpu(make_model(is_tied=False), smoothing=0.1))
@@ -168,7 +173,9 @@ def check_trainer_resumes_an_adapter():
     xm.rendezvous("saved")
     expected = peft.get_peft_model_state_dict(trained_on_one_cpu(make_model(has_adapter=True)))
     assert_same(load_file(FOLDER / "adapter/checkpoint-4/adapter_model.safetensors"), expected)
-    (trainer := make_trainer("adapter", make_model(has_adapter=True))).train(str(FOLDER / "adapter/checkpoint-2"))
+    (trainer := make_trainer("adapter", make_model(has_adapter=True))).train(
+        str(FOLDER / "adapter/checkpoint-2")
+    )
     save_directly(trainer)
     xm.rendezvous("saved")
     assert_same(load_file(FOLDER / "adapter/adapter_model.safetensors"), expected)
@@ -263,7 +270,11 @@ def check_accelerate_trains_saves_and_resumes():
 def check_wrappers_refuse_to_save_parts_as_the_whole():
     expected, model = make_model(), wrapped(make_model())
     model.save_pretrained(FOLDER / "pretrained", is_main_process=xm.is_master_ordinal())
-    with pytest.raises(ValueError, match="only one rank's parts") if KIND == "xla" else contextlib.nullcontext():
+    with (
+        pytest.raises(ValueError, match="only one rank's parts")
+        if KIND == "xla"
+        else contextlib.nullcontext()
+    ):
         model.save_pretrained(FOLDER / "pretrained", xm.is_master_ordinal(), model.state_dict())
     assert_opens_as(FOLDER / "pretrained", expected)
 

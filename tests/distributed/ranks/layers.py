@@ -4,6 +4,7 @@ PYTHONPATH=tests CPU_NUM_DEVICES=4 python tests/distributed/ranks/layers.py
 """
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_xla
 import torch_xla.core.functions as xf
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 
@@ -115,6 +117,18 @@ def check_sync_batch_norm_in_groups_and_under_ddp():
 def check_sync_batch_norm_under_torch_compile():
     model = normalized_model(nn.SyncBatchNorm).to("xla")
     jobs.train(torch.compile(model, backend="openxla"), jobs.own_batches(), xm.optimizer_step)
+    jobs.assert_as_on_one_cpu(model.state_dict(), normalized_model(nn.BatchNorm2d))
+
+
+def check_sync_batch_norm_in_one_graph_reads_nothing():
+    model = normalized_model(nn.SyncBatchNorm).to("xla")
+    step = functools.partial(
+        jobs.train, model, update=xm.optimizer_step, optimizer=jobs.make_optimizer(model)
+    )
+    met.clear_all()
+    for batch in jobs.own_batches():
+        torch_xla.compile(step, full_graph=True)([batch])
+    assert met.metric_data("TransferFromDeviceTime") is None
     jobs.assert_as_on_one_cpu(model.state_dict(), normalized_model(nn.BatchNorm2d))
 
 

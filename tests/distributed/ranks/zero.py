@@ -13,6 +13,7 @@ from support.harness import no_fallback
 from torch import nn
 
 import lazuli
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
@@ -77,6 +78,15 @@ def check_it_clips_by_the_whole_norm():
     jobs.assert_as_on_one_cpu(model.state_dict(), update=clipped_step(0.2, norms))
     torch.testing.assert_close(optimizer.grad_norm.cpu(), norms[-1])
     assert min(norms) > 0.2
+
+
+def check_it_runs_in_one_graph():
+    model = Odd().to("xla")
+    optimizer = ZeRO(model.parameters(), max_norm=0.2, **SGD)
+    step = torch_xla.compile(lambda batch: jobs.train(model, [batch], optimizer=optimizer), full_graph=True)
+    for batch in jobs.own_batches():
+        step(batch)
+    jobs.assert_as_on_one_cpu(model.state_dict(), Odd(), update=clipped_step(0.2, []))
 
 
 def check_it_reduces_in_stages_and_adds_norms_over_other_groups():

@@ -14,7 +14,9 @@ from torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel import XlaFullyS
 def is_wrapper(module: object) -> bool:
     # Only looked up, so that importing torch_xla does not import all of SPMD.
     spmd = sys.modules.get("torch_xla.experimental.spmd_fully_sharded_data_parallel")
-    return isinstance(module, (XlaFullyShardedDataParallel, getattr(spmd, "SpmdFullyShardedDataParallel", ())))
+    return isinstance(
+        module, (XlaFullyShardedDataParallel, getattr(spmd, "SpmdFullyShardedDataParallel", ()))
+    )
 
 
 def has_parts(model: nn.Module) -> bool:
