@@ -47,7 +47,9 @@ def _pass_over_plugin(state: Any) -> None:
         _set_type(state, "XLA")
 
 
-def _start_process_group() -> None:
+def _start(plugin: Any) -> None:
+    if plugin.fsdp_version == 1 and getattr(plugin.cpu_offload, "offload_params", False):
+        raise NotImplementedError("FSDP 1 offloads to CUDA's pinned memory. On xla, offload with version 2.")
     if sharding.is_spmd():
         raise RuntimeError(
             "PyTorch's FSDP shards over ranks, and SPMD has only one. Use SpmdFullyShardedDataParallel, or "
@@ -67,7 +69,7 @@ def _prepare(prepare: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) 
         if any(map(_plain.is_sharded, models)):
             _pass_over_plugin(self.state)
         else:
-            _start_process_group()
+            _start(self.state.fsdp_plugin)
     return prepare(self, *args, **kwargs)
 
 
@@ -115,7 +117,7 @@ def _create_accelerator(create: Callable[..., None], self: Any) -> None:
         _pass_over_plugin(self.accelerator.state)
         self.is_fsdp_enabled = False
     else:
-        _start_process_group()
+        _start(self.accelerator.state.fsdp_plugin)
 
 
 def _as_on_cuda(method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

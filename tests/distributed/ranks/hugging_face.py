@@ -294,6 +294,10 @@ def check_wrappers_come_before_a_plugin_from_the_environment():
         train(*(run := accelerated(wrapped(make_model()))), range(STEPS))
         assert_same(run[0].get_state_dict(run[1]), trained_on_one_cpu(make_model()).state_dict())
         assert not make_trainer("plain", make_model()).is_fsdp_enabled
+        with pytest.raises(NotImplementedError, match="offload with version 2"):
+            make_trainer(
+                "plain", make_model(), {"xla": False, "xla_fsdp_v2": False, "version": 1, "cpu_offload": True}
+            )
         if KIND == "spmd":
             with pytest.raises(RuntimeError, match="Use SpmdFullyShardedDataParallel"):
                 make_trainer("plain", make_model(), {"xla": False, "xla_fsdp_v2": False})
