@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Time data-parallel training on ranks that have one core each, and how long a failure takes to end a job.
 
-Every rank trains on a batch of its own: the `resnet18` workload, and a small Llama under FSDP2. The contenders
-take turns, and each one's fastest round counts. Then four ranks shard a larger Llama, to see what each holds.
+Every rank trains on a batch of its own: the `resnet18` workload, and a small Llama under FSDP2. The
+contenders take turns, and each one's fastest round counts. Then four ranks shard a larger Llama, to see
+what each holds.
 """
 
 import argparse
@@ -16,8 +17,8 @@ import time
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -158,7 +159,10 @@ def compare(function, contenders, items, args):
     best = [min(seconds) for seconds in zip(*rounds, strict=True)]
     rates = [size * items / seconds for (_, size), seconds in zip(contenders, best, strict=True)]
     for (way, size), seconds, rate in zip(contenders, best, rates, strict=True):
-        print(f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  {rate:7.1f} a second  {rate / rates[0]:4.2f}")
+        print(
+            f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  "
+            f"{rate:7.1f} a second  {rate / rates[0]:4.2f}"
+        )
 
 
 def fail(rank, is_killed, moment):
@@ -195,12 +199,17 @@ def main():
         compare(train_resnet, [("xla", 1), *((way, args.ranks) for way in ways)], BATCH, args)
     if "llama" in args.parts:
         print("Llama, in tokens")
-        compare(train_llama, [("gloo, FSDP2", args.ranks), ("xla, FSDP2", args.ranks)], math.prod(LLAMA_ROWS), args)
+        compare(
+            train_llama,
+            [("gloo, FSDP2", args.ranks), ("xla, FSDP2", args.ranks)],
+            math.prod(LLAMA_ROWS),
+            args,
+        )
     if "memory" in args.parts:
         shares = run(hold_and_save, "xla", 4, 2)
         print(
-            f"Of the weights and moments, a rank of 4 holds at most {max(shares[4:]):.1%}, also while it saves. "
-            f"With the free memory that it keeps for the next step, that is {max(shares[:4]):.1%}."
+            f"Of the weights and moments, a rank of 4 holds {max(shares[4:]):.1%} at most, also while it "
+            f"saves. With the free memory that it keeps for the next step, that is {max(shares[:4]):.1%}."
         )
     for is_killed, failure in enumerate(("raises", "is killed") if "failures" in args.parts else ()):
         print(f"A job ends {seconds_to_end(is_killed):.2f} s after a rank {failure}")

@@ -1,4 +1,4 @@
-"""`torch.xla`'s streams and events. A device does its work in the order recorded, so every stream is that one."""
+"""`torch.xla`'s streams and events. A device works in the order recorded, so all its streams are one."""
 
 import contextlib
 import time
@@ -47,7 +47,7 @@ class Event:
 
 
 class Stream(contextlib.AbstractContextManager["Stream"]):
-    stream_id, device_type = 0, int(torch._C._autograd.DeviceType.XLA)
+    stream_id, device_type = 0, torch._C._autograd.DeviceType.XLA.value
 
     def __init__(self, device: torch.device | str | int | None = None, priority: int = 0) -> None:
         index = torch.device(device).index if isinstance(device, str | torch.device) else device

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -13,7 +14,7 @@ _R = TypeVar("_R")
 
 def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """As `torch.compiler.disable`, which would import Dynamo, and that takes seconds."""
-    disabled = torch._disable_dynamo(function)
+    disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -239,7 +239,7 @@ def _fetch_gradients(optimizer: Any) -> list[Tensor]:
 
 
 def reduce_gradients(optimizer: Any, groups: Groups | None = None, pin_layout: bool = True) -> None:
-    """Averages the optimizer's gradients over the ranks. Those of a mesh of all ranks are averaged already."""
+    """Averages the optimizer's gradients over the ranks. A mesh of all ranks has done that already."""
     size = _group_size(None)
     if size == 1:
         return

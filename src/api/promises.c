@@ -8,6 +8,7 @@
 #include "base/precision.h"
 #include "ir/collective.h"
 #include "runtime/exchange.h"
+#include "runtime/images.h"
 
 struct lz_promise {
   lz_device *device;
@@ -58,6 +59,8 @@ static lz_status stage_sources(lz_device *device, const lz_tensor *sources, cons
     status = check_pair(device, &sources[i], &results[i]);
     if (!status) lz_tensor_read(&sources[i]);  // Joins its patches.
   }
+  if (!status && !device->recording.backend->compile_is_slow)
+    lz_keep_images_channels_last(&device->recording);
   for (int i = 0; !status && i < count; i++) {
     if (whole_region(&sources[i])) continue;
     out_copies[i] = lz_tensor_stage(&sources[i]);

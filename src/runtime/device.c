@@ -93,6 +93,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = is_early(cause);
+    job->run.is_part = cause == LZ_CUT_COLLECTIVE;
     device->step_count += !job->is_early;
     device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }

@@ -61,12 +61,12 @@ def kill_host(agent):
 
 
 @pytest.fixture
-def start(hosts, tmp_path):
+def torchrun(hosts, tmp_path):
     """Starts torchrun on a host, whose output goes to the file `log`."""
     agents = []
 
-    def start(host, mishap, restarts, rendezvous="static"):
-        options = {"nnodes": 2, "max-restarts": restarts, "rdzv-backend": rendezvous}
+    def start(host, command, restarts=0, rendezvous="static", ranks=1):
+        options = {"nnodes": 2, "nproc-per-node": ranks, "max-restarts": restarts, "rdzv-backend": rendezvous}
         options |= {"rdzv-endpoint": f"{ADDRESSES[0]}:29400", "local-addr": ADDRESSES[host]}
         variables = {}
         if rendezvous == "static":
@@ -78,7 +78,7 @@ def start(hosts, tmp_path):
         command = [
             *("ip", "netns", "exec", hosts[host], sys.executable, "-m", "torch.distributed.run"),
             *(f"--{name}={value}" for name, value in options.items()),
-            *(TESTS / "distributed/ranks/resumable.py", tmp_path, mishap),
+            *command,
         ]
         with (tmp_path / "log").open("a") as log:
             agents.append(
@@ -90,6 +90,12 @@ def start(hosts, tmp_path):
     for agent in agents:
         if agent.poll() is None:
             kill_host(agent)
+
+
+@pytest.fixture
+def start(torchrun, tmp_path):
+    script = TESTS / "distributed/ranks/resumable.py"
+    return lambda host, mishap, *options: torchrun(host, (script, tmp_path, mishap), *options)
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
@@ -112,3 +118,32 @@ def test_a_host_hears_of_the_others_error(start, tmp_path):
     agents = start(0, "raise", 0), start(1, "raise", 0)
     assert all(agent.wait(600) != 0 for agent in agents)
     assert "but rank 1 failed with LookupError: no such sample" in (tmp_path / "log").read_text()
+
+
+def test_a_llama_that_is_killed_while_it_saves_resumes_on_fewer_ranks(torchrun, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    script, folder, log = TESTS.parent / "examples/train_llama.py", tmp_path / "run", tmp_path / "log"
+    torn = folder / "step-00000004"
+    torn.mkdir(parents=True)
+    os.mkfifo(torn / "__3_0.distcp")  # The last rank blocks as it opens its file.
+    command = (script, folder, "--quick", "--tensor-parallel=2")
+    agents, deadline = [torchrun(host, command, ranks=2) for host in range(2)], time.monotonic() + 600
+    while sum(file.stat().st_size > 0 for file in torn.iterdir()) < 3:
+        assert agents[0].poll() is None and time.monotonic() < deadline, log.read_text()
+        time.sleep(0.1)
+    for agent in agents:
+        kill_host(agent)
+    (torn / "__3_0.distcp").unlink()
+
+    agents = [torchrun(host, command[:-1]) for host in range(2)]
+    unbroken = jobs.run_script(
+        script, tmp_path / "unbroken", "--quick", "--device=cpu", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert [agent.wait(600) for agent in agents] == [0, 0], log.read_text()
+    assert unbroken.returncode == 0, unbroken.stderr
+    assert "resumed after step 2 on 2 ranks" in log.read_text()
+    models = [run / "model" for run in (folder, tmp_path / "unbroken")]
+    assert all((model / "config.json").exists() for model in models)
+    found, expected = (transformers.LlamaForCausalLM.from_pretrained(model).state_dict() for model in models)
+    # A step moves each weight by about 1e-3. Adam magnifies the rounding of gradients that are near zero.
+    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=5e-5)

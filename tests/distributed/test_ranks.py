@@ -69,6 +69,9 @@ CASES = [
     *(case for script, way in WAYS[:4] for case in cases(script, way, 2, many_processes, TRAINS)),
     *(case for script, way in WAYS[:2] for case in cases(script, way, 3, many_processes, TRAINS)),
     *(case for script, way in WAYS[2:] for case in cases(script, way, 3, many_processes)),
+    *cases("overlap.py", "", 2),
+    *cases("overlap.py", "", 3, slow),
+    *(case for size in (2, 4) for case in cases("torch_tools.py", "", size, many_processes)),
     *(case for way in ("fork", "threads") for case in cases("collectives.py", way, 8, slow)),
     *(case for script, way in WAYS for case in cases(script, way, 8, slow, TRAINS)),
 ]

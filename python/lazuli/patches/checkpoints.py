@@ -13,7 +13,7 @@ _IS_DOWNLOAD = "_lazuli_is_download"
 
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
-    """Into pages of its own. The C library would not use a freed block again between the tensors that stay."""
+    """Into pages of its own. The C library would not reuse a freed block among the tensors that stay."""
     if tensor.nbytes < mmap.PAGESIZE:
         return tensor.cpu()
     pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
@@ -34,12 +34,14 @@ def _initialize_loader(
     initialize(self, resolve_on_host, *args, **kwargs)
 
 
-def _write_item(write: Callable[..., Any], transforms: Any, stream: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+def _write_item(
+    write: Callable[..., Any], transforms: Any, stream: Any, data: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The writer keeps every tensor until its file is closed, which only safetensors needs."""
     result = write(transforms, stream, data, *args, **kwargs)
     is_written = any(getattr(each, "name", None) == "TORCH_SAVE" for each in (*args, *kwargs.values()))
     if is_written and type(data) is torch.Tensor and hasattr(data.untyped_storage(), _IS_DOWNLOAD):
-        data.set_()
+        data.set_()  # type: ignore[call-overload]
     return result
 
 

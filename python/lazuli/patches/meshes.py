@@ -43,7 +43,7 @@ def _set_up_world(set_up: Callable[..., Any], self: Any, *args: Any, **kwargs: A
             dist.init_process_group("xla", init_method="xla://")
         if "xla" not in dist.get_backend() and dist.get_backend() != "fake":
             raise RuntimeError(
-                f'an "xla" DeviceMesh needs the backend "xla", but the process group has {dist.get_backend()!r}. '
+                f'an "xla" DeviceMesh needs the backend "xla", not {dist.get_backend()!r}. '
                 'Call init_process_group("xla", init_method="xla://").'
             )
         runtime.device_count()  # Otherwise torch would choose xla:LOCAL_RANK, and a rank has only xla:0.

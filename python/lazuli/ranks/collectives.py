@@ -1,4 +1,4 @@
-"""The collectives that `xm`, `torch.distributed` and FSDP are made of. They change no tensor, and record no gradient."""
+"""The collectives under `xm`, `torch.distributed` and FSDP. They change no tensor, and record no gradient."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -93,7 +93,7 @@ def start(
     scale: float = 1,
     shapes: Sequence[Sequence[int]] | None = None,
 ) -> Started:
-    """Each result is `scale` times what lz_collective gives, on its tensor's device and reshaped to `shapes`."""
+    """Each result is `scale` times what lz_collective gives, on its tensor's device, in `shapes`."""
     size, job = len(group.members), jobs.current()
     shapes = shapes or [result_shape(collective.kind, tensor.shape, size) for tensor in tensors]
     if len(group.everyone) > 1:
@@ -158,7 +158,7 @@ def exchange(call: Call, group: Group, payload: bytes = b"") -> list[bytes]:
 
 @torch.no_grad()
 def start_message(call: Call, tensor: Tensor, source: int, target: int) -> Started:
-    """Between two processes, through the host. Each direction has a lane, so two ranks can both send first."""
+    """Between two processes, through the host. Each direction has a lane, so both can send first."""
     job, pair = jobs.of_process(), (min(source, target), max(source, target))
     runtime.start_if_ranks_must_join()
     broadcast, received = Collective(Kind.BROADCAST, positions=[pair.index(source)]), []

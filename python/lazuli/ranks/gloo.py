@@ -100,8 +100,8 @@ class GlooTransport:
         if result is None:
             self._broadcast(source, self.position)
         elif kind == Kind.ALL_REDUCE:
-            for piece, out in zip(source.split(_PIECE), result.split(_PIECE), strict=True):
-                self._all_reduce(piece, reduction, payload.scale, out)
+            for piece in (slice(start, start + _PIECE) for start in range(0, len(source), _PIECE)):
+                self._all_reduce(source[piece], reduction, payload.scale, result[piece])
         elif kind == Kind.BROADCAST:
             self._broadcast(
                 _holding(source, result) if self.position == positions[0] else result, positions[0]

@@ -87,7 +87,7 @@ def _integers(numbers: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
 
 def take(parts: Sequence[Part]) -> list[Payload]:
     """The sources are all on the device, whose pending work is then queued, or else none is."""
-    if not parts or not parts[0].source.is_xla:
+    if not parts or parts[0].source.device.type != "xla":
         return [HostPayload(part) for part in parts]
     results = [part.result for part in parts if part.result is not None]
     addresses = _native.call("create_promises", [part.source for part in parts], results)

@@ -1,4 +1,4 @@
-"""A process's connections to the other ranks. It waits for them by Gloo, and learns of failures from the store."""
+"""A process's connections to the other ranks. It waits by Gloo, and learns of failures from the store."""
 
 import contextlib
 import copy

@@ -1,7 +1,7 @@
 """A job whose ranks are processes.
 
-A call has two stages, each on a lane's thread: the ranks *meet*, to compare what they were asked to do, and then
-they move the data, once it is computed. A program has to wait only for the first.
+A call has two stages, each on a lane's thread: the ranks *meet*, to compare what they were asked to do, and
+then they move the data, once it is computed. A program has to wait only for the first.
 """
 
 import concurrent.futures

@@ -1,7 +1,7 @@
 """How far each rank has come, and whether a rank that waits can ever go on.
 
-A rank makes its calls in *lanes*. The calls of one lane meet the other ranks' in order, one at a time, and the
-lanes do not wait for each other. A *channel* is a lane with the ranks that meet.
+A rank makes its calls in *lanes*. The calls of one lane meet the other ranks' in order, one at a time, and
+the lanes do not wait for each other. A *channel* is a lane with the ranks that meet.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ class Meeting(NamedTuple):
 
 @dataclasses.dataclass
 class Status:
-    # Meetings so far, by channel: those that the program has asked for, and those that their lane has reached.
+    # Meetings so far, by channel: those that the program has asked for, and those that a lane has reached.
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
     arrivals: Counter[str] = dataclasses.field(default_factory=Counter)
     meetings: dict[str, Meeting] = dataclasses.field(default_factory=dict)  # That it is in, by lane.

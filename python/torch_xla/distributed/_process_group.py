@@ -1,5 +1,6 @@
 """The process group of the backend "xla"."""
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,17 @@ def _fill(outputs: Sequence[Tensor], values: Any) -> None:
         output.data.copy_(value.reshape(output.shape))
 
 
+def _fill_with_means(outputs: Sequence[Tensor], count: int, sums: Sequence[Tensor]) -> None:
+    _fill(
+        outputs,
+        [total.div(count, rounding_mode=None if total.is_floating_point() else "trunc") for total in sums],
+    )
+
+
+def _drop(_results: Sequence[Tensor]) -> None:
+    pass
+
+
 def _padded_rows(parts: Sequence[Tensor], length: int) -> Tensor:
     return torch.stack(
         [torch.nn.functional.pad(part.detach().reshape(-1), (0, length - part.numel())) for part in parts]
@@ -56,7 +68,7 @@ def _check_list(name: str, tensors: Sequence[Tensor], size: int) -> None:
 class ProcessGroupXla(dist.ProcessGroup):
     """Takes xla tensors, and CPU tensors too.
 
-    As with "cpu:gloo,cuda:nccl", the two kinds travel apart, so a checkpoint can be saved while training goes on.
+    As with "cpu:gloo,cuda:nccl", the two kinds travel apart, so a checkpoint can be saved during training.
     """
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
@@ -99,7 +111,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         return describe(f"dist.{name}", tensors, self._name, **options)
 
     def _group_for(self, tensors: Sequence[Tensor]) -> Group:
-        is_on_host = bool(tensors) and not any(tensor.is_xla for tensor in tensors)
+        is_on_host = bool(tensors) and not any(tensor.device.type == "xla" for tensor in tensors)
         lane = f"host of group {self._name}" if is_on_host else DEVICE_LANE
         return Group(tuple(sorted(self._ranks)), self._ranks, lane)
 
@@ -137,13 +149,14 @@ class ProcessGroupXla(dist.ProcessGroup):
         collectives.check_reduction(_REDUCTIONS[op_name], inputs)
         if op_name == "PREMUL_SUM":
             inputs = [tensor.detach() * op.__getstate__()[1] for tensor in inputs]
-        scale, deliver = 1.0, None
+        scale = 1.0
+        deliver: _Deliver | None = None
         if root is not None and root != self.rank():
-            deliver = len
+            deliver = _drop
         elif op_name == "AVG" and all(t.is_floating_point() or t.is_complex() for t in inputs):
             scale = 1 / self.size()
         elif op_name == "AVG":
-            deliver = lambda sums: _fill(outputs, [_mean(total, self.size()) for total in sums])  # noqa: E731
+            deliver = functools.partial(_fill_with_means, outputs, self.size())
         call, collective = (
             self._describe(name, inputs, op=op_name, dst=root),
             Collective(kind, _REDUCTIONS[op_name]),
@@ -155,7 +168,7 @@ class ProcessGroupXla(dist.ProcessGroup):
     @untraced
     def barrier(self, opts: Any = None) -> Any:
         collectives.exchange(self._describe("barrier"), self._group_for(()))
-        return Work(Started(list), len, [])
+        return Work(Started(list), _drop, [])
 
     @untraced
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -223,7 +236,7 @@ class ProcessGroupXla(dist.ProcessGroup):
             _check_list("gather", targets, self.size())
         call = self._describe("gather", inputs, dst=opts.rootRank)
         return self._start(
-            call, _GATHER, inputs, targets, opts, lambda rows: targets and _fill(targets, rows[0])
+            call, _GATHER, inputs, targets, opts, (lambda rows: _fill(targets, rows[0])) if targets else _drop
         )
 
     @untraced
@@ -303,7 +316,9 @@ class ProcessGroupXla(dist.ProcessGroup):
         call = describe("dist.send/recv", tensors, src=ends[0], dst=ends[1], tag=tag)
         [tensor] = tensors
         started = collectives.start_message(call, tensor, *ends)
-        return Work(started, lambda received: received and _fill(tensors, received), tensors, source)
+        return Work(
+            started, functools.partial(_fill, tensors) if target == self.rank() else _drop, tensors, source
+        )
 
     @untraced
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Any:
@@ -320,11 +335,7 @@ class ProcessGroupXla(dist.ProcessGroup):
     # Other releases of torch call them by these names.
     allreduce_coalesced = allreduce
     _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
-
-
-def _mean(total: Tensor, count: int) -> Tensor:
-    return total / count if total.is_floating_point() else total.div(count, rounding_mode="trunc")

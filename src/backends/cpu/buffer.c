@@ -25,7 +25,7 @@ static struct {
   pthread_mutex_t mutex;
   lz_buffer *blocks[MOST_KEPT_BLOCKS];  // The oldest first.
   int count;
-  size_t bytes;            // Without the arenas.
+  size_t bytes;            // Of those that are capped.
   size_t unchecked_bytes;  // Mapped since the headroom was last asked for.
   bool has_reaper;
 } kept = {PTHREAD_MUTEX_INITIALIZER};
@@ -68,11 +68,14 @@ static lz_buffer *map_block(size_t capacity, bool is_arena, lz_buffer *donor) {
 
 // ---- Those that are kept. All under the mutex. ----
 
+// A step's own temporaries are needed again by the next, however large they are.
+static bool is_capped(const lz_buffer *block) { return !block->is_arena && !block->is_of_part; }
+
 static lz_buffer *take(int index) {
   lz_buffer *block = kept.blocks[index];
   memmove((void *)&kept.blocks[index], (void *)&kept.blocks[index + 1],
           (size_t)(--kept.count - index) * sizeof(lz_buffer *));
-  if (!block->is_arena) kept.bytes -= block->capacity;
+  if (is_capped(block)) kept.bytes -= block->capacity;
   return block;
 }
 
@@ -127,8 +130,14 @@ static void *reap(void *unused) {
 static void keep(lz_buffer *block) {
   if (kept.count == MOST_KEPT_BLOCKS) unmap_block(take(0));
   kept.blocks[kept.count++] = block;
-  if (!block->is_arena) kept.bytes += block->capacity;
-  if (kept.bytes > MOST_KEPT_BYTES) displace(kept.bytes - MOST_KEPT_BYTES, /*is_arena=*/false);
+  if (is_capped(block)) kept.bytes += block->capacity;
+  for (int i = 0; kept.bytes > MOST_KEPT_BYTES;) {
+    if (is_capped(kept.blocks[i])) {
+      unmap_block(take(i));
+    } else {
+      i++;
+    }
+  }
   if (kept.has_reaper) return;
   lz_status refusal = lz_thread_start("lazuli-reaper", LZ_SHALLOW_STACK, reap, NULL);
   kept.has_reaper = !refusal;
@@ -211,7 +220,7 @@ bool lz_cpu_buffer_grow(lz_buffer *block, int64_t bytes) {
 }
 
 void lz_cpu_buffer_renew(lz_buffer *buffer) {
-  buffer->is_shared = false;
+  buffer->is_shared = buffer->is_of_part = false;
   buffer->bounds = LZ_BOUNDS_UNKNOWN;
 }
 

@@ -16,6 +16,7 @@ struct lz_buffer {
   // For a block from the system:
   size_t capacity;
   bool is_arena;
+  bool is_of_part;  // It is a result of a part of a step, and so most likely a temporary of the whole.
   int64_t released_ns, needed_ns;  // When it was last used, and last at least a quarter of it.
 
   bool is_shared;  // Another library has its address, and so may write it.

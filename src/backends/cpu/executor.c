@@ -125,6 +125,7 @@ static bool allocate(const execution *e, char *arena, int replica) {
     } else if (slot->final_output >= 0 && slot->parameter < 0) {
       lz_buffer *buffer = lz_cpu_buffer_create(slot->bytes);
       e->run->outputs[replica * e->run->output_count + slot->final_output].buffer = buffer;
+      if (buffer) buffer->is_of_part = e->run->is_part;
       addresses[i] = buffer ? buffer->data : NULL;
     } else {
       addresses[i] = lz_slot_is_temporary(slot) ? arena + slot->offset : given_address(e, slot, replica);

@@ -1,6 +1,5 @@
 """Checks that PyTorch's own tools for several ranks run unmodified, and train as one CPU does."""
 
-import copy
 import functools
 import pathlib
 import sys
@@ -141,8 +140,7 @@ def check_fully_shard_with_adam_clipping_and_accumulation_in_one_graph():
 
 
 def check_fully_shard_from_meta_in_bfloat16_and_with_offload():
-    with torch.device("meta"):
-        model = nn.Sequential(*copy.deepcopy(jobs.make_model().to("meta")))
+    model = jobs.make_model().to("meta")
     policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     sharded(model, mp_policy=policy).to_empty(device="xla")
     options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
@@ -242,6 +240,30 @@ def check_ddp_with_a_hook_torchs_zero_and_torch_compile():
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, **options)
     jobs.train(torch.compile(model, backend="openxla"), jobs.own_batches(), optimizer=optimizer)
     jobs.assert_as_on_one_cpu(model.module.state_dict())
+
+
+def check_images_keep_their_values_and_strides_across_a_collective():
+    def train(model, layout, batches, update):
+        batches = [(images.to(memory_format=layout), labels) for images, labels in batches]
+        seen = []
+        model[2].register_forward_hook(lambda module, inputs, output: seen.append(output))
+        jobs.train(model.to(memory_format=layout), batches, update)
+        return seen[-1].detach()
+
+    def make_convnet():
+        layers = nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.MaxPool2d(2), nn.Flatten()
+        return jobs.fill(nn.Sequential(*layers, nn.Linear(16, 5)))
+
+    for layout in (torch.contiguous_format, torch.channels_last):
+        model, whole = make_convnet().to("xla"), make_convnet()
+        model[3].register_forward_hook(lambda *_: dist.all_reduce(torch.ones(1, device="xla")))
+        image = train(model, layout, jobs.own_batches(), xm.optimizer_step)
+        expected = train(
+            whole, layout, map(jobs.batch, range(jobs.STEPS)), lambda optimizer: optimizer.step()
+        )
+        same(image, expected.chunk(dist.get_world_size())[dist.get_rank()], check_stride=True)
+        same(image[1, 2:, :, 3] * 2, image.cpu()[1, 2:, :, 3] * 2)
+        same(dict(model.state_dict()), dict(whole.state_dict()))
 
 
 def check_checkpoints_resume_on_another_mesh():

@@ -57,15 +57,19 @@ lz_value lz_channels_first(lz_rewriter *rewriter, lz_value x) {
   return lz_transpose(x, lz_permutation_inverse(last_order(lz_rank(x))));
 }
 
-bool lz_is_sinking(const lz_rewriter *rewriter, lz_value x) {
+static bool turns_channels_first(lz_value x) {
   if (x->node->prim != LZ_TRANSPOSE) return false;
-  const lz_image_marks *marks = rewriter->context;
-  const int id = x->node->operands[0]->id;
-  if (id >= marks->count || !marks->items[id]) return false;
   for (int dim = 0; dim < lz_rank(x); dim++) {
     if (x->node->attrs[dim] != last_dim(dim, lz_rank(x))) return false;
   }
   return true;
+}
+
+bool lz_is_sinking(const lz_rewriter *rewriter, lz_value x) {
+  if (!turns_channels_first(x)) return false;
+  const lz_image_marks *marks = rewriter->context;
+  const int id = x->node->operands[0]->id;
+  return id < marks->count && marks->items[id];
 }
 
 // The node's attributes for channels-last operands. False if it is not a node that can take them.
@@ -136,6 +140,9 @@ bool lz_sink_layout(lz_rewriter *rewriter, const lz_node *node, const lz_value *
   lz_value result = NULL;
   if (node->prim == LZ_TRANSPOSE) {
     result = lz_transpose(operands[0], lz_shape_from(node->attrs, node->attr_count));
+    // An input that is channels-last already (runtime/images.h).
+    if (lz_rank(result) == 4 && operands[0]->node->prim == LZ_INPUT && turns_channels_first(result))
+      result = lz_channels_first(rewriter, operands[0]);
   } else if (sinking && node->prim == LZ_REDUCE) {
     result = sink_reduce(rewriter, node, operands[0]);
   } else if (sinking && node->prim == LZ_RESHAPE) {
