@@ -437,8 +437,16 @@ LZ_API LZ_MUST_USE lz_status lz_runtime_join(const int *device_ids, int count);
 // From here on, or from the start if XLA_USE_SPMD is set, lz_device_count is 1. Does not start the runtime.
 LZ_API LZ_MUST_USE lz_status lz_runtime_use_spmd(void);
 LZ_API bool lz_runtime_is_spmd(void);
-// How many devices the plugin has, in either mode.
+// How many devices the plugin has, in either mode. Under SPMD that includes other processes' devices, if the
+// plugin spans them. A device's place among these is its *global number*.
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_count(int *out_count);
+
+typedef struct lz_hardware {
+  int process;    // Which has it, as the plugin counts them.
+  bool is_local;  // Whether that is this one.
+} lz_hardware;
+
+LZ_API LZ_MUST_USE lz_status lz_runtime_hardware(int global_number, lz_hardware *out_hardware);
 
 // A tensor cut into a grid of tiles, each held by equally many devices. Where a size does not divide, the
 // tiles' size is rounded up and the last ones are short.
@@ -452,6 +460,15 @@ typedef struct lz_sharding {
 LZ_API LZ_MUST_USE lz_status lz_tensor_shard(const lz_tensor *tensor, const lz_sharding *sharding);
 // May end the step, since XLA decides when it compiles.
 LZ_API LZ_MUST_USE lz_status lz_tensor_sharding(const lz_tensor *tensor, lz_sharding *out_sharding);
+// A *part* is the elements of a device's tile without its padding, row-major. These two ignore the lazy bits.
+//
+// The part that `sharding` gives a local device. If the tensor is split so, only that device is read.
+LZ_API LZ_MUST_USE lz_status lz_tensor_download_part(const lz_tensor *tensor, const lz_sharding *sharding,
+                                                     int global_number, void *out_data);
+// Gives the tensor that sharding, and its value from a part for each local device, in the order of their
+// numbers. Devices that hold the same tile must be given the same elements.
+LZ_API LZ_MUST_USE lz_status lz_tensor_upload_parts(const lz_tensor *tensor, const lz_sharding *sharding,
+                                                    const void *const *parts, int part_count);
 
 // ---- Recording once, and replaying ----
 //

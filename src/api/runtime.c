@@ -290,7 +290,18 @@ lz_status lz_device_count(int *out_count) {
 
 lz_status lz_runtime_hardware_count(int *out_count) {
   LZ_TRY(ensure_started());
-  *out_count = runtime.device_count;
+  *out_count = lz_backend_global_count(runtime.devices->recording.backend);
+  return NULL;
+}
+
+lz_status lz_runtime_hardware(int global_number, lz_hardware *out_hardware) {
+  int count = 0;
+  LZ_TRY(lz_runtime_hardware_count(&count));
+  if (global_number < 0 || global_number >= count)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "there is no device %d: there are %d", global_number, count);
+  const lz_backend *backend = runtime.devices->recording.backend;
+  *out_hardware = (lz_hardware){.process = backend->cluster ? backend->cluster->process_of[global_number] : 0,
+                                .is_local = lz_backend_local_device(backend, global_number) >= 0};
   return NULL;
 }
 

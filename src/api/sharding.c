@@ -1,13 +1,16 @@
 // The sharding functions of lazuli.h.
 #include "api/tensors.h"
 #include "base/hash.h"
+#include "base/metrics.h"
+#include "base/trace.h"
+#include "tensor/parts.h"
 #include "tensor/preferred_sharding.h"
 
 static lz_status check_request(const lz_device *device, const lz_tensor *tensor,
                                const lz_sharding *sharding) {
   if (!lz_runtime_is_spmd() || device->recording.device != 0)
     return lz_status_create(LZ_INVALID_ARGUMENT, "only a tensor of the SPMD device can be sharded");
-  int count = device->recording.backend->device_count;
+  int count = lz_backend_global_count(device->recording.backend);
   if (sharding->rank != tensor->rank || sharding->device_count != count) {
     return lz_status_create(LZ_INVALID_ARGUMENT,
                             "a sharding of %d dimensions over %d devices does not fit %d over %d",
@@ -60,9 +63,72 @@ lz_status lz_tensor_sharding(const lz_tensor *tensor, lz_sharding *out_sharding)
   const lz_sharding *found = NULL;
   LZ_TRY(lz_device_of(tensor->storage, &device));
   LZ_TRY(compute_sharding(device, tensor, &found));
-  lz_sharding whole = {tensor->rank,
-                       device->recording.is_partitioned ? device->recording.backend->device_count : 1};
+  lz_sharding whole = {tensor->rank, device->recording.is_partitioned
+                                         ? lz_backend_global_count(device->recording.backend)
+                                         : 1};
   for (int i = 0; i < tensor->rank; i++) whole.parts[i] = 1;
   *out_sharding = found ? *found : whole;
   return NULL;
+}
+
+// For a tensor whose own shards are not its parts: a contiguous copy, without lazy bits, that is split so.
+static lz_status download_part_of_copy(lz_device *device, const lz_tensor *tensor,
+                                       const lz_sharding *sharding, int shard, void *out_data) {
+  const lz_shape shape = lz_tensor_shape(tensor);
+  int64_t strides[LZ_MAX_RANK];
+  lz_contiguous_strides(&shape, strides);
+  lz_tensor raw = *tensor;
+  raw.conjugated = raw.negated = false;
+  lz_device_lock(device);
+  lz_tensor copy = {lz_tensor_stage(&raw), raw.dtype, raw.rank, raw.sizes, strides};
+  lz_tensor_split(&copy, sharding);
+  lz_status status = lz_unlock_with(device, NULL);
+  if (!status) status = lz_device_download_part(device, &copy, sharding, shard, out_data);
+  lz_storage_release(copy.storage);
+  return status;
+}
+
+lz_status lz_tensor_download_part(const lz_tensor *tensor, const lz_sharding *sharding, int global_number,
+                                  void *out_data) {
+  lz_device *device = NULL;
+  LZ_TRY(lz_device_of(tensor->storage, &device));
+  LZ_TRY(check_request(device, tensor, sharding));
+  int shard = lz_backend_local_device(device->recording.backend, global_number);
+  if (shard < 0)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "device %d is not this process's", global_number);
+  const lz_sharding *wanted = lz_sharding_intern(sharding), *found = NULL;
+  bool is_known = false;
+  LZ_TRY(find_sharding(device, tensor, &is_known, &found));
+  if (lz_span_bytes(lz_tensor_span(tensor)) == 0) return NULL;
+  return is_known && found == wanted ? lz_device_download_part(device, tensor, wanted, shard, out_data)
+                                     : download_part_of_copy(device, tensor, wanted, shard, out_data);
+}
+
+lz_status lz_tensor_upload_parts(const lz_tensor *tensor, const lz_sharding *sharding,
+                                 const void *const *parts, int part_count) {
+  lz_device *device = NULL;
+  LZ_TRY(lz_device_of(tensor->storage, &device));
+  LZ_TRY(check_request(device, tensor, sharding));
+  if (part_count != device->recording.backend->device_count) {
+    return lz_status_create(LZ_INVALID_ARGUMENT, "there are %d parts for this process's %d devices",
+                            part_count, device->recording.backend->device_count);
+  }
+  lz_device_lock(device);
+  LZ_TRY(lz_unlock_with(device, lz_tensor_validate(tensor)));
+  if (lz_span_bytes(lz_tensor_span(tensor)) == 0) return NULL;
+
+  // Unlocked, so that a loader's thread does not hold up recording.
+  const int64_t start = lz_now_ns();
+  const lz_sharding *interned = lz_sharding_intern(sharding);
+  lz_array *array = NULL;
+  LZ_TRY(lz_parts_upload(tensor, interned, parts, &array));
+  lz_metric_add_time_since("TransferToDeviceTime", start);
+  lz_trace_add((lz_trace_event){LZ_TRACE_UPLOAD, .start_ns = start, .number = lz_type_bytes(&array->type)});
+
+  lz_device_lock(device);
+  lz_status status = lz_tensor_validate(tensor);
+  if (!status) lz_tensor_write_array(tensor, array);
+  if (!status && device->recording.is_partitioned) lz_tensor_prefer_sharding(tensor, interned);
+  lz_array_release(array);
+  return lz_unlock_with(device, status);
 }

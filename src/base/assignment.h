@@ -17,4 +17,11 @@ static inline int lz_assignment_local_count(const lz_device_assignment *assignme
   return assignment->spans_processes || assignment->count == 0 ? 1 : assignment->count;
 }
 
+// The devices of all the processes that share partitioned programs, by their global numbers.
+typedef struct lz_cluster {
+  int count;
+  int process_of[LZ_MAX_DEVICES];
+  int number_of_local[LZ_MAX_DEVICES];  // Ascending.
+} lz_cluster;
+
 #endif  // LZ_BASE_ASSIGNMENT_H_

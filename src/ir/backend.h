@@ -4,6 +4,7 @@
 #ifndef LZ_IR_BACKEND_H_
 #define LZ_IR_BACKEND_H_
 
+#include "base/assignment.h"
 #include "base/sharding.h"
 #include "ir/prims.h"
 
@@ -69,6 +70,8 @@ typedef struct lz_buffer_functions {
 struct lz_backend {
   const char *name;
   int device_count;
+  // Set if it can divide a program among other processes' devices too.
+  const lz_cluster *_Atomic cluster;
   // Only then does it get a thread to compile on, frames, a cap on a step's depth, and explanations.
   bool compile_is_slow;
   // Whether a run leaves the host's cores free, so that the next can be launched meanwhile.
@@ -86,5 +89,22 @@ struct lz_backend {
   // Waits for a run that was launched without an error.
   lz_status (*finish)(lz_backend *self, lz_run *run);
 };
+
+// How many devices a partitioned program runs on.
+static inline int lz_backend_global_count(const lz_backend *backend) {
+  return backend->cluster ? backend->cluster->count : backend->device_count;
+}
+
+// The place among them of one of this process's.
+static inline int lz_backend_global_number(const lz_backend *backend, int device) {
+  return backend->cluster ? backend->cluster->number_of_local[device] : device;
+}
+
+// The reverse, or -1 for another process's.
+static inline int lz_backend_local_device(const lz_backend *backend, int global_number) {
+  int device = backend->device_count - 1;
+  while (device >= 0 && lz_backend_global_number(backend, device) != global_number) device--;
+  return device;
+}
 
 #endif  // LZ_IR_BACKEND_H_

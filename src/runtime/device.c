@@ -4,6 +4,7 @@
 #include "base/trace.h"
 
 #include "runtime/step.h"
+#include "tensor/parts.h"
 
 // How often a cut lets go of the lock to compile, and so lets other threads change the step, before it holds
 // on.
@@ -285,8 +286,9 @@ static lz_status take_snapshot(lz_device *device, const lz_tensor *tensor, lz_sn
   }
 }
 
-lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
-                             const int64_t *data_strides) {
+// Of the whole tensor if `shard` is negative.
+static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding, int shard,
+                          void *out_data, const int64_t *data_strides) {
   if (device->recording.is_capture)
     return lz_status_create(LZ_UNAVAILABLE, "a capture's tensors have no values to read");
   lz_snapshot snapshot = {0};
@@ -299,7 +301,10 @@ lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *o
                                                 is_watched && device->step_count != steps_before);
   int64_t arrived = lz_now_ns();
   if (!status) status = lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
-  if (!status && snapshot.count) status = lz_snapshot_copy(&snapshot, tensor, out_data, data_strides);
+  if (!status && snapshot.count) {
+    status = shard < 0 ? lz_snapshot_copy(&snapshot, tensor, out_data, data_strides)
+                       : lz_part_download(&snapshot, tensor, sharding, shard, out_data);
+  }
   lz_metric_add_time_since("TransferFromDeviceTime", start);
   lz_trace_add((lz_trace_event){LZ_TRACE_DOWNLOAD, .start_ns = arrived,
                                 .number = lz_span_bytes(lz_tensor_span(tensor))});
@@ -307,4 +312,14 @@ lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *o
   lz_snapshot_release(&snapshot);
   lz_device_unlock(device);
   return status;
+}
+
+lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
+                             const int64_t *data_strides) {
+  return download(device, tensor, NULL, -1, out_data, data_strides);
+}
+
+lz_status lz_device_download_part(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding,
+                                  int shard, void *out_data) {
+  return download(device, tensor, sharding, shard, out_data, NULL);
 }

@@ -61,5 +61,8 @@ LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
 LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
                                          const int64_t *data_strides);
+// As lz_part_download, for the local device `shard`.
+LZ_MUST_USE lz_status lz_device_download_part(lz_device *device, const lz_tensor *tensor,
+                                              const lz_sharding *sharding, int shard, void *out_data);
 
 #endif  // LZ_RUNTIME_DEVICE_H_

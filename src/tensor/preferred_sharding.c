@@ -2,7 +2,7 @@
 
 #include "tensor/transfer.h"
 
-static lz_preferred_sharding in_memory(lz_shape shape, lz_shape order, const lz_sharding *sharding) {
+lz_preferred_sharding lz_sharding_in_memory(lz_shape shape, lz_shape order, const lz_sharding *sharding) {
   lz_preferred_sharding preferred = {shape, lz_sharding_transpose(sharding, order)};
   for (int i = 0; i < shape.rank; i++) preferred.shape.dims[i] = shape.dims[order.dims[i]];
   return preferred;
@@ -11,7 +11,7 @@ static lz_preferred_sharding in_memory(lz_shape shape, lz_shape order, const lz_
 // The reverse, if the shapes agree.
 static bool from_memory(const lz_preferred_sharding *preferred, lz_shape shape, lz_shape order,
                         const lz_sharding **out_sharding) {
-  lz_preferred_sharding wanted = in_memory(shape, order, NULL);
+  lz_preferred_sharding wanted = lz_sharding_in_memory(shape, order, NULL);
   if (!preferred || !lz_shape_equal(&preferred->shape, &wanted.shape)) return false;
   *out_sharding = lz_sharding_transpose(preferred->sharding, lz_permutation_inverse(order));
   return true;
@@ -22,7 +22,7 @@ static bool has_array(const lz_storage *storage) {
 }
 
 static lz_preferred_sharding preferred_of_array(const lz_region *base) {
-  return in_memory(base->array->type.shape, lz_region_order(base), base->array->sharding);
+  return lz_sharding_in_memory(base->array->type.shape, lz_region_order(base), base->array->sharding);
 }
 
 static void set_preferred(lz_storage *storage, lz_preferred_sharding preferred) {
@@ -66,12 +66,16 @@ static bool split_at_once(lz_storage *storage) {
   return true;
 }
 
+bool lz_tensor_prefer_sharding(const lz_tensor *tensor, const lz_sharding *sharding) {
+  if (!is_whole(tensor)) return false;
+  set_preferred(tensor->storage,
+                lz_sharding_in_memory(lz_tensor_shape(tensor), lz_tensor_order(tensor), sharding));
+  tensor->storage->preferred->is_asked_for = true;
+  return true;
+}
+
 void lz_tensor_split(const lz_tensor *tensor, const lz_sharding *sharding) {
-  if (is_whole(tensor)) {
-    set_preferred(tensor->storage, in_memory(lz_tensor_shape(tensor), lz_tensor_order(tensor), sharding));
-    tensor->storage->preferred->is_asked_for = true;
-    if (split_at_once(tensor->storage)) return;
-  }
+  if (lz_tensor_prefer_sharding(tensor, sharding) && split_at_once(tensor->storage)) return;
   lz_tensor raw = *tensor;
   raw.conjugated = raw.negated = false;
   lz_tensor_write(&raw, lz_shard(lz_tensor_read(&raw), sharding));
@@ -110,7 +114,8 @@ const lz_sharding *lz_tensor_upload_sharding(const lz_tensor *tensor) {
   lz_storage *storage = tensor->storage;
   if (!storage->recording->is_partitioned || !is_whole(tensor)) return NULL;
   lz_storage_keep_sharding(storage);
-  lz_preferred_sharding uploaded = in_memory(lz_tensor_shape(tensor), lz_tensor_order(tensor), NULL);
+  lz_preferred_sharding uploaded =
+      lz_sharding_in_memory(lz_tensor_shape(tensor), lz_tensor_order(tensor), NULL);
   return storage->preferred && lz_shape_equal(&storage->preferred->shape, &uploaded.shape)
              ? storage->preferred->sharding
              : NULL;

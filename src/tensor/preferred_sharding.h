@@ -13,11 +13,16 @@ typedef struct lz_preferred_sharding {
   bool is_asked_for;
 } lz_preferred_sharding;
 
+// Of a value whose dimensions lie in that order.
+lz_preferred_sharding lz_sharding_in_memory(lz_shape shape, lz_shape order, const lz_sharding *sharding);
+
 // Call before the storage's array is replaced.
 void lz_storage_keep_sharding(lz_storage *storage);
 // The preferred sharding, for the value or array of the base. False if there is none for its shape.
 bool lz_storage_preferred_sharding(const lz_storage *storage, const lz_sharding **out_sharding);
 
+// Asks for the sharding from now on. False, with nothing done, if the tensor is not all of its storage.
+bool lz_tensor_prefer_sharding(const lz_tensor *tensor, const lz_sharding *sharding);
 // Splits a tensor that has elements. A failure is left in the graph.
 void lz_tensor_split(const lz_tensor *tensor, const lz_sharding *sharding);
 // How the tensor is split. False if it is pending, or is not all of its storage in the shape that it is kept
