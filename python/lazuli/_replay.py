@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from lazuli import _native, runtime
+from lazuli import _marks, _native, runtime
 
 # Each new shape or integer argument needs a capture. Past this many, a graph seldom sees one twice.
 _MOST_CAPTURES = 64
@@ -46,6 +46,8 @@ def _is_pure(node: fx.Node) -> bool:
         return node.op in ("placeholder", "get_attr", "output")
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.target is operator.getitem or isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    if _marks.is_mark(node):
+        return not _marks.outlasts_graph(node)
     schema = node.target._schema
     if torch.Tag.nondeterministic_seeded in node.target.tags:
         if node.kwargs.get("generator") is not None:

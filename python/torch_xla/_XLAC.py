@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 import lazuli.runtime
+import lazuli.sharding
 from torch_xla import _devices
 from torch_xla.debug import metrics
 
@@ -28,6 +29,13 @@ def _get_xla_tensors_hlo(tensors: Sequence[torch.Tensor]) -> str:
 
 
 _get_xla_tensors_text = _get_xla_tensors_hlo
+
+
+def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
+    """As XLA writes it, or empty without SPMD. May end the step."""
+    if not _devices.is_xla_tensor(tensor):
+        raise ValueError(f"expected an xla tensor, but got one on {tensor.device}")
+    return str(lazuli.sharding.sharding_of(tensor)) if lazuli.sharding.is_spmd() else ""
 
 
 def __getattr__(name: str) -> object:

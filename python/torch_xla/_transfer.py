@@ -79,7 +79,7 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 def check_sharding(sharding: Any) -> None:
     for spec in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
-        if spec is not None and not hasattr(spec, "can_apply"):
+        if spec is not None and not hasattr(spec, "fitted_to"):
             raise TypeError(
                 f"input_sharding takes a ShardingSpec or a dict of them, not {type(spec).__name__}"
             )
@@ -92,7 +92,7 @@ def to_device(data: Any, device: torch.device, sharding: Any = None) -> Any:
     """
     if isinstance(sharding, Mapping):
         if not isinstance(data, Mapping):
-            raise TypeError(
+            raise ValueError(
                 f"input_sharding is a dict, so each batch must be one, not a {type(data).__name__}"
             )
         sharded: Any = copy.copy(data)
@@ -103,8 +103,8 @@ def to_device(data: Any, device: torch.device, sharding: Any = None) -> Any:
     def upload(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:
             return tensor
-        if sharding is not None and sharding.can_apply(tensor):
-            return _dressed_as(tensor, sharding.upload(tensor.detach(), device))
+        if sharding is not None and (spec := sharding.fitted_to(tensor)):
+            return _dressed_as(tensor, spec.upload(tensor.detach(), device))
         return _dressed_as(tensor, tensor.detach().to(device))
 
     return map_tensors(data, upload)

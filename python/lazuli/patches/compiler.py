@@ -9,7 +9,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from lazuli import runtime
+from lazuli import _marks, runtime
 from lazuli._replay import ReplayedGraph
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
@@ -46,6 +46,7 @@ def _configure_openxla(module: Any) -> None:
         fw_compiler=_compile_graph,
         inference_compiler=functools.partial(_compile_graph, is_inference=True),
         keep_inference_input_mutations=True,
+        partition_fn=_marks.partition,
     )
 
 

@@ -1,10 +1,19 @@
-"""Data and tensor parallelism in one process: say how some tensors are split, and XLA divides the step."""
+"""Data and tensor parallelism in one script: say how some tensors are split, and XLA divides the step."""
 
-from torch_xla.distributed.spmd._mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
-from torch_xla.distributed.spmd.api import xla_distribute_module, xla_distribute_tensor
-from torch_xla.distributed.spmd.xla_sharded_tensor import XLAShard, XLAShardedTensor, wrap_as_sharded_tensor
+from torch_xla.distributed.spmd._hybrid_mesh import HybridMesh
+from torch_xla.distributed.spmd._mesh import Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from torch_xla.distributed.spmd._shards import ShardingType, XLAShard
+from torch_xla.distributed.spmd.api import auto_policy, xla_distribute_module, xla_distribute_tensor
+from torch_xla.distributed.spmd.xla_sharded_tensor import (
+    XLAShardedTensor,
+    wrap_as_sharded_tensor,
+    wrap_if_sharded,
+)
 from torch_xla.distributed.spmd.xla_sharding import (
+    MarkShardingFunction,
     ShardingSpec,
+    annotate_custom_sharding,
+    apply_backward_optimization_barrier,
     clear_sharding,
     mark_sharding,
     mark_sharding_with_gradients,
@@ -12,10 +21,15 @@ from torch_xla.distributed.spmd.xla_sharding import (
 
 __all__ = [
     "HybridMesh",
+    "MarkShardingFunction",
     "Mesh",
     "ShardingSpec",
+    "ShardingType",
     "XLAShard",
     "XLAShardedTensor",
+    "annotate_custom_sharding",
+    "apply_backward_optimization_barrier",
+    "auto_policy",
     "clear_sharding",
     "get_1d_mesh",
     "get_global_mesh",
@@ -23,6 +37,7 @@ __all__ = [
     "mark_sharding_with_gradients",
     "set_global_mesh",
     "wrap_as_sharded_tensor",
+    "wrap_if_sharded",
     "xla_distribute_module",
     "xla_distribute_tensor",
 ]

@@ -5,31 +5,20 @@ from typing import Any
 
 import torch
 
-from lazuli.sharding import Sharding, is_spmd, shard
 from torch_xla._devices import Device, resolve
+from torch_xla.distributed.spmd._batches import spans_processes, upload_minibatch
+from torch_xla.distributed.spmd._hybrid_mesh import HybridMesh as HybridMesh
+from torch_xla.distributed.spmd._marking import check_spmd, checked_axes, mark, mark_whole
 from torch_xla.distributed.spmd._mesh import Mesh as Mesh
-from torch_xla.distributed.spmd._mesh import PartitionSpec, get_1d_mesh
-from torch_xla.distributed.spmd.xla_sharded_tensor import XLAShardedTensor, wrap_as_sharded_tensor
-
-
-def _sharding(mesh: Mesh, partition_spec: PartitionSpec) -> Sharding:
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"expected a torch_xla.distributed.spmd.Mesh, but got {mesh!r}")
-    return mesh.sharding(partition_spec)
-
-
-def _mark(tensor: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:
-    if not is_spmd():
-        raise RuntimeError("sharding a tensor needs SPMD: call torch_xla.runtime.use_spmd() first")
-    if tensor.device.type != "xla":
-        raise ValueError(f"only an xla tensor can be sharded, but this one is on {tensor.device}")
-    sharding = _sharding(mesh, partition_spec)
-    if len(sharding.parts) != tensor.dim():
-        raise ValueError(
-            f"the partition spec {partition_spec} needs an entry for each dimension of {list(tensor.shape)}"
-        )
-    shard(tensor, sharding)
-    return tensor
+from torch_xla.distributed.spmd._mesh import PartitionSpec as PartitionSpec
+from torch_xla.distributed.spmd._mesh import get_1d_mesh as get_1d_mesh
+from torch_xla.distributed.spmd._mesh import get_global_mesh as get_global_mesh
+from torch_xla.distributed.spmd._mesh import set_global_mesh as set_global_mesh
+from torch_xla.distributed.spmd._shards import ShardingType as ShardingType
+from torch_xla.distributed.spmd.xla_sharded_tensor import XLAShardedTensor, described
+from torch_xla.distributed.spmd.xla_sharded_tensor import unwrap_sharded_tensor as unwrap_sharded_tensor
+from torch_xla.distributed.spmd.xla_sharded_tensor import wrap_as_sharded_tensor as wrap_as_sharded_tensor
+from torch_xla.distributed.spmd.xla_sharded_tensor import wrap_if_sharded as wrap_if_sharded
 
 
 def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
@@ -37,54 +26,79 @@ def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) ->
 
     For each dimension, the spec has None, or the name or index of a mesh axis, or a tuple of those.
     """
-    return wrap_as_sharded_tensor(_mark(t, mesh, partition_spec))
+    return described(wrap_as_sharded_tensor(mark(t, mesh, partition_spec)), mesh, partition_spec)
+
+
+# PyTorch/XLA needs this for a tensor that is already marked.
+annotate_custom_sharding = mark_sharding
 
 
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
     """Gives every device all of `t`."""
-    if is_spmd():
-        _mark(t, get_1d_mesh(), (None,) * t.dim())
-    return t.global_tensor if isinstance(t, XLAShardedTensor) else t
+    mark_whole(t)
+    return described(t, None, None).global_tensor if isinstance(t, XLAShardedTensor) else t
 
 
-class _ShardBothWays(torch.autograd.Function):
+class MarkShardingFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:
-        ctx.split = (mesh, partition_spec)
-        return _mark(tensor.clone(), *ctx.split)
+        ctx.mesh, ctx.partition_spec = mesh, partition_spec
+        return mark(tensor.clone(), mesh, partition_spec)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _mark(grad.clone(), *ctx.split), None, None
+        return mark(grad.clone(), ctx.mesh, ctx.partition_spec), None, None
 
 
 def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:
     """A sharded copy of `t`. The gradient that flows back through it is sharded in the same way."""
-    result: torch.Tensor = _ShardBothWays.apply(t, mesh, partition_spec)
+    result: torch.Tensor = MarkShardingFunction.apply(unwrap_sharded_tensor(t), mesh, partition_spec)
     return result
+
+
+def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
+    """Leaves the module as it is.
+
+    A pass puts a barrier before each checkpoint's recomputation, with or without this call, which keeps it
+    behind the gradients of later layers. XLA orders the rest of a backward pass as it sees fit.
+    """
+    if not isinstance(m, torch.nn.Module):
+        raise TypeError(f"apply_backward_optimization_barrier needs a module, not a {type(m).__name__}")
 
 
 @dataclasses.dataclass
 class ShardingSpec:
-    """How to split the tensors of a batch. In one process, `minibatch` changes nothing."""
+    """How to split the tensors of a batch. With `minibatch`, each process has loaded only its own rows."""
 
     mesh: Mesh
     partition_spec: PartitionSpec
     minibatch: bool = False
 
     def __post_init__(self) -> None:
-        _sharding(self.mesh, self.partition_spec)
+        checked_axes(self.mesh, self.partition_spec)
 
     def can_apply(self, t: torch.Tensor) -> bool:
         """Whether the spec has an entry for each dimension of `t`."""
         return len(self.partition_spec) == t.dim()
 
+    def fitted_to(self, t: torch.Tensor) -> "ShardingSpec | None":
+        """What a loader uses for this tensor of a batch. None leaves it whole."""
+        if self.can_apply(t):
+            return self
+        if self.minibatch and t.dim() and self.partition_spec and spans_processes():
+            # Such as the labels. They differ between processes, so they cannot be copies of one tensor.
+            return ShardingSpec(self.mesh, (self.partition_spec[0], *[None] * (t.dim() - 1)), True)
+        return None
+
     def apply(self, t: torch.Tensor) -> None:
-        _mark(t, self.mesh, self.partition_spec)
+        mark(t, self.mesh, self.partition_spec)
 
     def upload(self, cpu_tensor: torch.Tensor, device: Device | None = None) -> torch.Tensor:
         """A sharded copy, which autograd does not track. Each device is sent only its part."""
+        check_spmd()
         source = cpu_tensor.detach()
+        if self.minibatch and source.dim() and self.can_apply(source):
+            return upload_minibatch(source.cpu(), self.mesh.sharding(self.partition_spec), resolve(device))
         if 0 in source.stride():  # Otherwise the step being recorded would expand it.
             source = source.contiguous()
         result = torch.empty_like(source, device=resolve(device))
