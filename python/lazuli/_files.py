@@ -48,7 +48,7 @@ def _flush(file: IO[bytes]) -> None:
     os.fsync(file.fileno())
 
 
-def _flush_folder(folder: Path) -> None:
+def flush_folder(folder: Path) -> None:
     # The file is in place by now, and some file systems cannot do this.
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
@@ -76,7 +76,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             if unnamed:
                 _give_name(unnamed, draft)
         draft.replace(path)
-        _flush_folder(path.parent)
+        flush_folder(path.parent)
     except OSError as error:
         if error.errno and error.filename in (None, str(draft)):
             error.filename = str(path)
