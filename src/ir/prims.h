@@ -105,7 +105,7 @@ enum {
   X(FFT, fft, "stablehlo.fft", fft, INEXACT, DECLARED) \
   X(CHOLESKY, cholesky, "stablehlo.cholesky", cholesky, INEXACT, PLAIN) \
   X(TRIANGULAR_SOLVE, triangular_solve, "stablehlo.triangular_solve", triangular_solve, INEXACT, PLAIN) \
-  X(SHARD, shard, "stablehlo.custom_call", shard, ANY, PLAIN) \
+  X(SHARD, shard, "sdy.sharding_constraint", shard, ANY, PLAIN) \
   X(REPLICA_ID, replica_id, "stablehlo.replica_id", replica_id, ANY, PLAIN) \
   X(ALL_REDUCE, all_reduce, "stablehlo.all_reduce", collective, NUMBER, PLAIN) \
   X(REDUCE_SCATTER, reduce_scatter, "stablehlo.reduce_scatter", collective, NUMBER, PLAIN) \

@@ -409,7 +409,7 @@ def check_bad_meshes_and_specs():
     ]:
         with pytest.raises(error, match=message):
             function(*arguments)
-    assert "mhlo.sharding" in runtime.stablehlo([x + 1])
+    assert "sdy.sharding" in runtime.stablehlo([x + 1])
 
 
 MODULE = sys.modules[__name__]

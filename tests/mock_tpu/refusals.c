@@ -41,10 +41,8 @@ static PJRT_Error *check_text(const char *text) {
     fprintf(stderr, "Check failed: no %s\n", fatal);
     abort();
   }
-  for (const char *at = text; (at = strstr(at, "call_target_name = ")); at++) {
-    if (strncmp(strchr(at, '"'), "\"Sharding\"", strlen("\"Sharding\"")) != 0)
-      return refuse("the mock has no such custom call: %.*s", (int)strcspn(at, ",}\n"), at);
-  }
+  const char *call = strstr(text, "call_target_name = ");
+  if (call) return refuse("the mock has no such custom call: %.*s", (int)strcspn(call, ",}\n"), call);
   if (strstr(text, "<?") || strstr(text, "x?")) return refuse("the mock TPU has no dynamic shapes");
   for (size_t i = 0; i < sizeof(kRefused) / sizeof(kRefused[0]); i++) {
     for (const char *at = text; (at = strstr(at, kRefused[i].op)); at++) {

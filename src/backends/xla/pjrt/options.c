@@ -8,7 +8,7 @@
 // Field numbers of compile_options.proto and xla_data.proto.
 enum { kTupledParameters = 2, kBuildOptions = 3, kPortableExecutable = 4, kFlagOverrides = 7 };
 enum { kDeviceOrdinal = 1, kReplicaCount = 4, kPartitionCount = 5, kDeviceAssignment = 9 };
-enum { kUsePartitioner = 6, kPropagateToOutputs = 12 };
+enum { kUsePartitioner = 6, kPropagateToOutputs = 12, kUseShardy = 19 };
 enum { kAssignedReplicas = 1, kAssignedPartitions = 2, kPartitionDevices = 3, kReplicaDeviceIds = 1 };
 enum { kMapKey = 1, kMapValue = 2 };
 enum { kTextOverride = 1, kBoolOverride = 2, kNumberOverride = 3 };
@@ -97,6 +97,7 @@ lz_message lz_compile_options(const lz_client *client, const lz_build_options *a
     lz_message open = {0};
     for (int i = 0; i < asked->output_count; i++) lz_message_add_varint(&open, !asked->is_pinned[i]);
     lz_message_add_number(&build, kUsePartitioner, true);
+    lz_message_add_number(&build, kUseShardy, true);
     lz_message_add_part(&build, kPropagateToOutputs, open);
   }
   lz_message_add_part(&options, kBuildOptions, build);

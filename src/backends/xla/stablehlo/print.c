@@ -76,13 +76,6 @@ static void write_solve_attrs(lz_writer *writer, const lz_node *node) {
            show_bool(attrs->left), show_bool(attrs->lower), show_bool(attrs->unit_diagonal));
 }
 
-static void write_shard_attrs(lz_writer *writer, const lz_node *node) {
-  LZ_WRITE(writer, "call_target_name = \"Sharding\", ");
-  lz_shape open = lz_axes_list((lz_axes)node->attrs[0]);
-  if (open.rank) LZ_WRITE(writer, "backend_config = \"unspecified_dims=%s\", ", LZ_SHOW(open));
-  lz_write_sharding(writer, node->sharding);
-}
-
 static void write_row_major_attrs(lz_writer *writer, const lz_node *node) {
   lz_shape minor_to_major = {lz_rank(node->results)};
   for (int i = 0; i < minor_to_major.rank; i++) minor_to_major.dims[i] = minor_to_major.rank - 1 - i;
@@ -108,7 +101,6 @@ static void write_attrs(lz_writer *writer, const lz_node *node) {
     case LZ_FFT: write_fft_attrs(writer, node); break;
     case LZ_CHOLESKY: LZ_WRITE(writer, "lower = true"); break;
     case LZ_TRIANGULAR_SOLVE: write_solve_attrs(writer, node); break;
-    case LZ_SHARD: write_shard_attrs(writer, node); break;
     case LZ_ROW_MAJOR: write_row_major_attrs(writer, node); break;
     default: break;
   }
@@ -152,6 +144,7 @@ static void write_node(lz_writer *writer, const lz_node *node, ssa_list *operand
       break;
     case LZ_BROADCAST: lz_write_broadcast(writer, result, in[0], node->attrs); break;
     case LZ_PAD: lz_write_pad(writer, result, in[0], in[1], lz_node_attrs(node)); break;
+    case LZ_SHARD: lz_write_constraint(writer, result, in[0], node->sharding, (lz_axes)node->attrs[0]); break;
     case LZ_SLICE: lz_write_slice(writer, node); break;
     case LZ_SLICE_UPDATE: lz_write_slice_update(writer, node); break;
     case LZ_GATHER: lz_write_gather(writer, node); break;
@@ -173,16 +166,20 @@ static void write_node(lz_writer *writer, const lz_node *node, ssa_list *operand
 
 // Of a parameter or a result.
 static void write_boundary_attrs(lz_writer *writer, int aliased_output, bool has_sharding,
-                                 const lz_sharding *sharding) {
+                                 const lz_sharding *sharding, int rank) {
   if (aliased_output < 0 && !has_sharding) return;
   LZ_WRITE(writer, " {");
   if (aliased_output >= 0)
     LZ_WRITE(writer, "tf.aliasing_output = %d : i32%s", aliased_output, has_sharding ? ", " : "");
-  if (has_sharding) lz_write_sharding(writer, sharding);
+  if (has_sharding) {
+    LZ_WRITE(writer, "sdy.sharding = ");
+    lz_write_sharding(writer, sharding, rank, 0);
+  }
   LZ_WRITE(writer, "}");
 }
 
-static void write_signature(lz_writer *writer, const lz_program *program) {
+static void write_signature(lz_writer *writer, const lz_program *program, const lz_ssa *arguments,
+ const lz_ssa *results) {
   // For each parameter, 1 + the output that takes its buffer.
   int *aliased_outputs = lz_alloc((size_t)program->parameters.count * sizeof(int));
   for (int i = 0; i < program->outputs.count; i++) {
@@ -190,18 +187,17 @@ static void write_signature(lz_writer *writer, const lz_program *program) {
   }
   LZ_WRITE(writer, "func.func @main(");
   for (int i = 0; i < program->parameters.count; i++) {
-    lz_ssa parameter = lz_ssa_of(program->parameters.items[i]);
     LZ_WRITE(writer, "%s\n    ", i ? "," : "");
-    lz_write_argument(writer, &parameter);
+    lz_write_argument(writer, &arguments[i]);
     write_boundary_attrs(writer, aliased_outputs[i] - 1, program->assignment.is_partitioned,
-                         program->parameters.items[i]->node->sharding);
+                         program->parameters.items[i]->node->sharding, arguments[i].type.shape.rank);
   }
   LZ_WRITE(writer, ") -> (");
   for (int i = 0; i < program->outputs.count; i++) {
     if (i) LZ_WRITE(writer, ", ");
     const lz_program_output *output = &program->outputs.items[i];
-    lz_write_type(writer, output->value->type);
-    write_boundary_attrs(writer, -1, output->is_pinned, output->sharding);
+    lz_write_type(writer, &results[i].type);
+    write_boundary_attrs(writer, -1, output->is_pinned, output->sharding, lz_rank(output->value));
   }
   LZ_WRITE(writer, ") {\n");
   free(aliased_outputs);
@@ -213,15 +209,29 @@ lz_status lz_program_print(const lz_program *program, lz_target target, char **o
       .target = target, .numerics = program->numerics, .next_id = graph->value_count, .indent = 2};
   writer.varies = lz_find_varying(graph);
   ssa_list values = {0};
-  write_signature(&writer, program);
+  if (program->assignment.is_partitioned) {
+    writer.meshes = lz_meshes_of(program);
+    lz_write_meshes(&writer);
+  }
+  const int parameter_count = program->parameters.count, output_count = program->outputs.count;
+  lz_ssa *arguments = lz_alloc((size_t)(parameter_count + output_count) * sizeof(lz_ssa)),
+         *results = arguments + parameter_count;
+  for (int i = 0; i < parameter_count; i++) {
+    lz_value parameter = program->parameters.items[i];
+    arguments[i] = lz_ssa_at_boundary(&writer, parameter, parameter->node->sharding);
+  }
+  for (int i = 0; i < output_count; i++)
+    results[i] = lz_ssa_at_boundary(&writer, program->outputs.items[i].value, program->outputs.items[i].sharding);
+  write_signature(&writer, program, arguments, results);
+  for (int i = 0; i < parameter_count; i++) lz_write_entry(&writer, program->parameters.items[i], arguments[i]);
   for (int i = 0; i < graph->nodes.count; i++) write_node(&writer, graph->nodes.items[i], &values);
-  values.count = 0;
-  for (int i = 0; i < program->outputs.count; i++)
-    LZ_PUSH(values, lz_ssa_of(program->outputs.items[i].value));
-  lz_write_op(&writer, &(lz_hlo_op){"func.return", values.items, values.count});
+  for (int i = 0; i < output_count; i++) lz_write_exit(&writer, &program->outputs.items[i], results[i]);
+  lz_write_op(&writer, &(lz_hlo_op){"func.return", results, output_count});
   LZ_WRITE(&writer, "}\n");
+  free(arguments);
   free(values.items);
   free(writer.varies);
+  free(writer.meshes.items);
   *out_text = writer.text.items;
   return NULL;
 }

@@ -19,26 +19,6 @@ void lz_write_array(lz_writer *writer, const char *name, const int64_t *values, 
   LZ_WRITE(writer, ">");
 }
 
-// In the notation of XLA's HloSharding, which is also what XLA answers in, and which allows any order of
-// devices and sizes that do not divide.
-void lz_write_sharding(lz_writer *writer, const lz_sharding *sharding) {
-  if (!sharding) {
-    LZ_WRITE(writer, "mhlo.sharding = \"{replicated}\"");
-    return;
-  }
-  int64_t tiles = lz_sharding_tile_count(sharding), copies = sharding->device_count / tiles;
-  LZ_WRITE(writer, "mhlo.sharding = \"{devices=[");
-  for (int i = 0; i < sharding->rank; i++) LZ_WRITE(writer, "%s%" PRId64, i ? "," : "", sharding->parts[i]);
-  if (copies > 1) LZ_WRITE(writer, ",%" PRId64, copies);
-  LZ_WRITE(writer, "]");
-  for (int tile = 0, written = 0; tile < tiles; tile++) {
-    for (int device = 0; device < sharding->device_count; device++) {
-      if (sharding->tile_of[device] == tile) LZ_WRITE(writer, "%s%d", written++ ? "," : "", device);
-    }
-  }
-  LZ_WRITE(writer, "%s}\"", copies > 1 ? " last_tile_dim_replicate" : "");
-}
-
 static void write_names(lz_writer *writer, const lz_ssa *values, int count) {
   for (int i = 0; i < count; i++) LZ_WRITE(writer, "%s%%v%d", i ? ", " : "", values[i].id);
 }

@@ -2,6 +2,7 @@
 #ifndef LZ_BACKENDS_XLA_STABLEHLO_WRITER_H_
 #define LZ_BACKENDS_XLA_STABLEHLO_WRITER_H_
 
+#include "backends/xla/stablehlo/meshes.h"
 #include "base/precision.h"
 #include "base/text.h"
 #include "ir/graph.h"
@@ -13,6 +14,7 @@ typedef struct lz_writer {
   int next_id;  // For values that are no node's result.
   int indent;
   bool *varies;  // For each of the graph's values, whether it depends on a parameter.
+  lz_mesh_list meshes;
 } lz_writer;
 
 // A value in the text.
@@ -44,8 +46,16 @@ void lz_write_argument(lz_writer *writer, const lz_ssa *argument);
 // "name = array<i64: 1, 2>"
 void lz_write_array(lz_writer *writer, const char *name, const int64_t *values, int count);
 
-// The attribute `mhlo.sharding = "..."`.
-void lz_write_sharding(lz_writer *writer, const lz_sharding *sharding);
+// Before the function of a partitioned program.
+void lz_write_meshes(lz_writer *writer);
+// "#sdy.sharding<...>". XLA may split the `open` dimensions, which only a NULL sharding has.
+void lz_write_sharding(lz_writer *writer, const lz_sharding *sharding, int rank, lz_axes open);
+// Shardy drops a split of a parameter or result that does not divide. So such a value crosses the function's
+// boundary with its tiles' padding as part of its shape, which leaves each device's buffer as it is.
+lz_ssa lz_ssa_at_boundary(lz_writer *writer, lz_value value, const lz_sharding *sharding);
+// These remove and add that padding, if there is any.
+void lz_write_entry(lz_writer *writer, lz_value parameter, lz_ssa argument);
+void lz_write_exit(lz_writer *writer, const lz_program_output *output, lz_ssa result);
 
 // An op's region and then its attributes go between these two.
 void lz_write_begin(lz_writer *writer, const lz_hlo_op *op);
@@ -61,6 +71,8 @@ void lz_write_broadcast(lz_writer *writer, lz_ssa result, lz_ssa x, const int64_
 void lz_write_compare(lz_writer *writer, lz_ssa result, lz_comparison comparison, bool total_order, lz_ssa a,
                       lz_ssa b);
 void lz_write_pad(lz_writer *writer, lz_ssa result, lz_ssa x, lz_ssa fill, const lz_padding *padding);
+void lz_write_constraint(lz_writer *writer, lz_ssa result, lz_ssa x, const lz_sharding *sharding,
+                         lz_axes open);
 
 // Each of these returns a new value.
 lz_ssa lz_write_scalar(lz_writer *writer, lz_dtype dtype, lz_scalar value);
