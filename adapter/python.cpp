@@ -2,6 +2,7 @@
 // takes the GIL and carries exceptions both ways, and the adapter needs no Python.h.
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <exception>
@@ -45,6 +46,18 @@ void warn(const char *message) {
   }
 }
 
+bool all_gather(const int64_t *words, int count, int64_t *out_words, int out_count) {
+  try {
+    const Stack all = call_python("lazuli::gather_digests", {std::vector<int64_t>(words, words + count)});
+    if (all.empty() || all[0].toIntList().size() != static_cast<size_t>(out_count)) return false;
+    std::ranges::copy(all[0].toIntVector(), out_words);
+    return true;
+  } catch (const std::exception &) {
+    caught_in_callback = std::current_exception();
+    return false;
+  }
+}
+
 }  // namespace
 
 void check(lz_status status) {
@@ -83,7 +96,7 @@ void register_python(torch::Library &ops) {
     // thread's own destructors run before all of those, so the handler is registered from one.
     thread_local const auto at_exit = c10::make_scope_exit(lz_runtime_prepare_exit);
   });
-  static const lz_host host = {user_line, interrupted, warn};
+  static const lz_host host = {user_line, interrupted, warn, all_gather};
   lz_runtime_set_host(&host);
 }
 

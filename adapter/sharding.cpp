@@ -49,6 +49,12 @@ std::tuple<std::vector<int64_t>, std::vector<int64_t>> sharding_of(const at::Ten
   return {{found.parts, found.parts + found.rank}, {found.tile_of, found.tile_of + found.device_count}};
 }
 
+std::string hardware_attributes(int64_t global_number) {
+  char *json = nullptr;
+  check(lz_runtime_hardware_attributes(static_cast<int>(global_number), &json));
+  return std::unique_ptr<char, decltype(&lz_string_release)>(json, lz_string_release).get();
+}
+
 }  // namespace
 
 void register_sharding(torch::Library &ops) {
@@ -56,6 +62,7 @@ void register_sharding(torch::Library &ops) {
   ops.def("download_part", &download_part);
   ops.def("upload_parts", &upload_parts);
   ops.def("hardware", &hardware);
+  ops.def("hardware_attributes", &hardware_attributes);
   ops.def("sharding_of", &sharding_of);
 }
 

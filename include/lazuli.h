@@ -129,6 +129,9 @@ typedef struct lz_host {
   bool (*interrupted)(void);
   // Told once of a storm of compiles. If NULL, that goes to standard error.
   void (*warn)(const char *message);
+  // Only for lz_runtime_span. Waits until every process has given `count` words, and writes them all, in the
+  // order of the processes. False if it could not.
+  bool (*all_gather)(const int64_t *words, int count, int64_t *out_words, int out_count);
 } lz_host;
 
 // An environment variable that is on or off, such as "1", "True" or "no". Any other text is an error.
@@ -465,11 +468,23 @@ LZ_API bool lz_runtime_is_spmd(void);
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_count(int *out_count);
 
 typedef struct lz_hardware {
-  int process;    // Which has it, as the plugin counts them.
+  int process;    // Which has it.
   bool is_local;  // Whether that is this one.
 } lz_hardware;
 
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware(int global_number, lz_hardware *out_hardware);
+// What the plugin says of it, such as its "coords", as a JSON object. Release that with lz_string_release.
+LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_attributes(int global_number, char **out_json);
+
+// Widens SPMD to the devices of all the processes of an accelerator's job. Each process calls it once, with
+// the same list: every device's lz_device_id, and its process, counting from 0. Global numbers follow the
+// ids.
+//
+// From then on the processes must record the same steps, with the same host numbers, and upload the same
+// elements to devices that hold the same tile. Before a step is launched they compare digests of all that,
+// and if these differ, the step fails in each with LZ_BROKEN. Downloading a tensor of which some process
+// lacks a part takes a step. No sizes are padded.
+LZ_API LZ_MUST_USE lz_status lz_runtime_span(const int *device_ids, const int *processes, int count);
 
 // A tensor cut into a grid of tiles, each held by equally many devices. Where a size does not divide, the
 // tiles' size is rounded up and the last ones are short.

@@ -102,6 +102,8 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_offline_write_programs": (_TEXT,),
     "lz_offline_write_gpu_programs": (_TEXT, ctypes.c_int),
     "lz_runtime_join": (_INTS, ctypes.c_int),
+    "lz_runtime_span": (_INTS, _INTS, ctypes.c_int),
+    "lz_runtime_hardware_count": (_INTS,),
     "lz_device_id": (ctypes.c_int, _INTS),
     "lz_promise_poll": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_bool)),
     "lz_promise_open": (ctypes.c_void_p, ctypes.c_bool, _OUT_ADDRESS, _OUT_ADDRESS),

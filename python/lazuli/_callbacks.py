@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from lazuli import CompileStormWarning, FallbackWarning, _autocast_rules, _lines, _native, _plugins
-from lazuli.ranks import jobs
+from lazuli.ranks import jobs, spanning
 
 _library = torch.library.Library("lazuli", "FRAGMENT")  # type: ignore[no-untyped-call]
 _warned_operators: set[str] = set()
@@ -46,6 +46,7 @@ def install() -> None:
         ("warn_fallback(str operator) -> ()", _warn_fallback),
         ("adopt_autocast_rule(str name, str overload) -> ()", _autocast_rules.adopt),
         ("raise_rank_error(str message) -> ()", jobs.raise_rank_error),
+        ("gather_digests(int[] words) -> int[]", spanning.gather_digests),
         ("warn_storm(str message) -> ()", _warn_storm),
     ):
         _library.impl(_library.define(schema), function, "CPU")  # type: ignore[no-untyped-call]

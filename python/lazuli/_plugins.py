@@ -12,7 +12,7 @@ from typing import NamedTuple
 import lazuli
 from lazuli import _c_api, _cuda, _disk_cache, _exit, _native, _settings
 from lazuli.offline import programs
-from lazuli.ranks import gpus, place, tpus
+from lazuli.ranks import gpus, place, spanning, tpus
 from lazuli.tpu import chips
 
 
@@ -113,6 +113,8 @@ def _add_cuda_options(options: _c_api.RuntimeOptions, plugin: Path) -> None:
     options.memory_fraction = _cuda.memory_fraction()
     if place.of_process().size > 1:
         gpus.choose_and_join(options, [gpu.identifier for gpu in visible])
+    if place.shares_device:
+        spanning.require_joined_devices()
 
 
 def _expected_platform(device: str) -> str:
@@ -144,10 +146,11 @@ def start() -> None:
         if core.lz_runtime_is_started():
             return
         _disk_cache.configure()
+        device = platform()
+        spanning.prepare(device)
         place.share_cores()
         # In a job of several processes CPU_NUM_DEVICES counts the ranks, and each has one device.
         count = 1 if place.of_process().size > 1 else cpu_device_count()
-        device = platform()
         options = _c_api.RuntimeOptions(cpu_device_count=count)
         try:
             options.plugin_path = os.fsencode(find_plugin(device))
@@ -171,6 +174,7 @@ def start() -> None:
         _exit.watch_child()
         if device == "TPU":
             tpus.join()
+        spanning.span()
         if programs.are_wanted():
             programs.start_writing(core)
         if place.of_process().rank == 0:

@@ -1,5 +1,6 @@
 """SPMD, in which xla:0 spans all of the plugin's devices, and how its tensors are split over them."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -64,6 +65,11 @@ def process_of(device: int) -> int:
     if not 0 <= device < hardware_count():
         raise IndexError(f"there is no device {device}: there are {hardware_count()}")
     return int(_native.call("hardware", device)[0])
+
+
+def attributes_of(device: int) -> dict[str, object]:
+    """What the plugin says of the device with this global number."""
+    return dict(json.loads(_native.call("hardware_attributes", device)))
 
 
 def shard(tensor: torch.Tensor, sharding: Sharding) -> None:

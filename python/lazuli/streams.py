@@ -12,6 +12,7 @@ from lazuli.ranks import place
 
 # The first device's seed, while it is one that nobody chose.
 _unchosen_seed: int | None = None
+_unchosen_cpu_seed: int | None = None
 
 
 def _seed_apart(seed: int) -> None:
@@ -27,8 +28,18 @@ def _part_from_parent() -> None:
 
 def start(is_chosen: bool) -> None:
     """Takes over the CPU's seed."""
+    global _unchosen_cpu_seed
+    _unchosen_cpu_seed = None if is_chosen else torch.initial_seed()
     (runtime.manual_seed if is_chosen else _seed_apart)(torch.initial_seed())
     os.register_at_fork(after_in_child=_part_from_parent)
+
+
+def share_unchosen(seed: int) -> None:
+    """For processes that must draw the same numbers. It leaves alone a stream that the user has seeded."""
+    if runtime.default_generator(0).initial_seed() == _unchosen_seed:
+        _seed_apart(seed)
+    if torch.initial_seed() == _unchosen_cpu_seed:
+        torch.default_generator.manual_seed(seed)
 
 
 def _own_device() -> int | None:

@@ -24,10 +24,13 @@ def save(
     """Like `torch.save`, but xla tensors are stored as CPU tensors, and a path is replaced atomically.
 
     With `master_only`, only the first rank of each host writes, or with `global_master` only that of the job.
-    No rank waits for another.
+    No rank waits for another, except that under SPMD all the processes gather each tensor together.
     """
-    here = place.current()
+    here = place.of_process() if place.shares_device else place.current()
     if master_only and (here.rank if global_master else here.local_rank) != 0:
+        if place.shares_device:
+            with open(os.devnull, "wb") as nowhere:
+                save(data, nowhere, master_only=False)
         return
     if isinstance(file_or_path, (str, os.PathLike)):
         path = Path(file_or_path)

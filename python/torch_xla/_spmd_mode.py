@@ -1,17 +1,34 @@
 """Turning SPMD on, and the hardware behind its one device. `torch_xla.runtime` exports these."""
 
+import os
+
 import lazuli.runtime
 import lazuli.sharding
-from lazuli.ranks import place
+from lazuli import _plugins
+from lazuli.ranks import place, spanning
 
 
 def use_spmd(auto: bool = False) -> None:
-    """From now on there is one xla device, whose steps XLA divides among all the real ones."""
+    """From now on there is one xla device, whose steps XLA divides among all the real ones.
+
+    On accelerators those include the devices of the job's other processes, for which this waits.
+    """
     if auto:
         raise NotImplementedError("use_spmd(auto=True) is not implemented: shard tensors with mark_sharding")
-    if place.of_process().size > 1:
-        raise NotImplementedError("SPMD across processes is not implemented: run the script as one process")
+    platform = _plugins.platform()
+    if place.of_process().size > 1 and not place.shares_device:
+        if platform not in ("CUDA", "TPU"):
+            raise NotImplementedError(
+                "SPMD across processes is not implemented on this device, only on CUDA and TPU: "
+                "run the script as one process"
+            )
+        if lazuli.runtime.is_started():
+            spanning.require_joined_devices()
     lazuli.sharding.use_spmd()
+    spanning.prepare(platform)
+    if place.shares_device:  # At once, so that the processes build their models from one seed.
+        lazuli.runtime.start_if_ranks_must_join()
+        spanning.span()
 
 
 def is_spmd() -> bool:
@@ -19,17 +36,33 @@ def is_spmd() -> bool:
     return lazuli.sharding.is_spmd()
 
 
+def settle_place() -> None:
+    """For whoever asks about the job. XLA_USE_SPMD changes the answers before the runtime has started."""
+    if "XLA_USE_SPMD" in os.environ and not place.shares_device and not lazuli.runtime.is_started():
+        spanning.prepare(_plugins.platform())
+
+
 def addressable_runtime_device_count() -> int:
     """How many real devices this process has, also under SPMD."""
-    return lazuli.sharding.hardware_count()
+    return len(lazuli.sharding.local_devices())
 
 
 def global_runtime_device_count() -> int:
-    """How many real devices the job has. SPMD spans one process, so there they are those of a mesh."""
-    return place.of_process().size * lazuli.sharding.hardware_count()
+    """How many real devices the job has. Under SPMD they are those of a mesh."""
+    count = lazuli.sharding.hardware_count()
+    return count if place.shares_device else count * place.of_process().size
 
 
 def global_runtime_device_attributes() -> list[dict[str, object]]:
-    """For each real device, its "name", such as "CPU:0"."""
-    kind = lazuli.runtime.platform().upper()
-    return [{"name": f"{kind}:{index}"} for index in range(global_runtime_device_count())]
+    """For each real device, its "name", such as "CPU:0", and its "process_index".
+
+    Where one process or SPMD has them all, also what the plugin says, such as a TPU's "coords".
+    """
+    kind, known = lazuli.runtime.platform().upper(), lazuli.sharding.hardware_count()
+    if (count := global_runtime_device_count()) > known:
+        return [{"name": f"{kind}:{device}", "process_index": device // known} for device in range(count)]
+    return [
+        lazuli.sharding.attributes_of(device)
+        | {"name": f"{kind}:{device}", "process_index": lazuli.sharding.process_of(device)}
+        for device in range(count)
+    ]

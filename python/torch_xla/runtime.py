@@ -5,6 +5,7 @@ import os
 import lazuli.runtime
 from lazuli import _disk_cache, _native, _plugins, _settings
 from lazuli.ranks import place
+from torch_xla import _spmd_mode
 from torch_xla._devices import device_count
 from torch_xla._spmd_mode import addressable_runtime_device_count as addressable_runtime_device_count
 from torch_xla._spmd_mode import global_runtime_device_attributes as global_runtime_device_attributes
@@ -46,39 +47,50 @@ def is_bf16_supported() -> bool:
     return True
 
 
+def _replica() -> place.Place:
+    _spmd_mode.settle_place()
+    return place.current()
+
+
+def _process() -> place.Place:
+    _spmd_mode.settle_place()
+    return place.of_process()
+
+
 def world_size() -> int:
-    """How many ranks train together: processes, or inside `DataParallel` threads."""
-    return place.current().size
+    """How many ranks train together: processes, or inside `DataParallel` threads. Under SPMD all are one."""
+    return _replica().size
 
 
 def global_ordinal() -> int:
     """The caller's rank."""
-    return place.current().rank
+    return _replica().rank
 
 
 def local_ordinal() -> int:
     """The caller's rank among those of its host."""
-    return place.current().local_rank
+    return _replica().local_rank
 
 
 def host_index() -> int:
-    return place.of_process().host
+    return _process().host
 
 
 def process_index() -> int:
-    return place.of_process().rank
+    return _process().rank
 
 
 def process_count() -> int:
-    return place.of_process().size
+    return _process().size
 
 
 def local_process_count() -> int:
-    return place.of_process().local_size
+    return _process().local_size
 
 
 def global_device_count() -> int:
-    return process_count() * device_count()
+    count = device_count()
+    return count if place.shares_device else count * process_count()
 
 
 def local_device_count() -> int:

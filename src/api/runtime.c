@@ -305,6 +305,26 @@ lz_status lz_runtime_hardware(int global_number, lz_hardware *out_hardware) {
   return NULL;
 }
 
+lz_status lz_runtime_hardware_attributes(int global_number, char **out_json) {
+  LZ_TRY(lz_runtime_hardware(global_number, &(lz_hardware){0}));
+  if (!runtime.executor) return lz_client_attributes(lz_xla_client(runtime.xla), global_number, out_json);
+  *out_json = strdup("{}");
+  return NULL;
+}
+
+lz_status lz_runtime_span(const int *device_ids, const int *processes, int count) {
+  LZ_TRY(ensure_started());
+  if (runtime.executor) return lz_status_create(LZ_UNIMPLEMENTED, "the CPU plugin cannot span processes");
+  if (!runtime.is_spmd) return lz_status_create(LZ_INVALID_ARGUMENT, "only SPMD can span processes");
+  // What was recorded so far is each process's own.
+  LZ_TRY(lz_device_cut(runtime.devices));
+  LZ_TRY(lz_launcher_await_all(runtime.devices->launcher));
+  const lz_cluster *cluster = NULL;
+  LZ_TRY(lz_client_span(lz_xla_client(runtime.xla), device_ids, processes, count, &cluster));
+  runtime.xla->cluster = cluster;
+  return change_backend();
+}
+
 lz_status lz_device_end_step(int device) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));

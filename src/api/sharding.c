@@ -19,11 +19,25 @@ static lz_status check_request(const lz_device *device, const lz_tensor *tensor,
   return lz_sharding_check(sharding);
 }
 
+// As no operator, so that a loader's thread, which does this before an upload, cannot move a step's cut.
+static bool shard_unwritten(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding) {
+  const lz_storage *storage = tensor->storage;
+  lz_device_lock(device);
+  lz_status invalid = lz_tensor_validate(tensor);
+  const bool is_done = !invalid && device->recording.is_partitioned && !storage->patches.count &&
+                       storage->base.kind == LZ_REGION_UNWRITTEN && lz_span_bytes(lz_tensor_span(tensor)) &&
+                       lz_tensor_prefer_sharding(tensor, sharding);
+  lz_device_unlock(device);
+  lz_status_release(invalid);
+  return is_done;
+}
+
 lz_status lz_tensor_shard(const lz_tensor *tensor, const lz_sharding *sharding) {
   lz_device *device = NULL;
   LZ_TRY(lz_device_of(tensor->storage, &device));
   LZ_TRY(check_request(device, tensor, sharding));
   const lz_sharding *interned = lz_sharding_intern(sharding);
+  if (shard_unwritten(device, tensor, interned)) return NULL;
   LZ_TRY(lz_device_begin_op(device, lz_hash64_add(LZ_SHARD, (uintptr_t)interned)));
   lz_status status = lz_tensor_validate(tensor);
   if (!status && device->recording.is_partitioned && lz_span_bytes(lz_tensor_span(tensor))) {
@@ -71,23 +85,6 @@ lz_status lz_tensor_sharding(const lz_tensor *tensor, lz_sharding *out_sharding)
   return NULL;
 }
 
-// For a tensor whose own shards are not its parts: a contiguous copy, without lazy bits, that is split so.
-static lz_status download_part_of_copy(lz_device *device, const lz_tensor *tensor,
-                                       const lz_sharding *sharding, int shard, void *out_data) {
-  const lz_shape shape = lz_tensor_shape(tensor);
-  int64_t strides[LZ_MAX_RANK];
-  lz_contiguous_strides(&shape, strides);
-  lz_tensor raw = *tensor;
-  raw.conjugated = raw.negated = false;
-  lz_device_lock(device);
-  lz_tensor copy = {lz_tensor_stage(&raw), raw.dtype, raw.rank, raw.sizes, strides};
-  lz_tensor_split(&copy, sharding);
-  lz_status status = lz_unlock_with(device, NULL);
-  if (!status) status = lz_device_download_part(device, &copy, sharding, shard, out_data);
-  lz_storage_release(copy.storage);
-  return status;
-}
-
 lz_status lz_tensor_download_part(const lz_tensor *tensor, const lz_sharding *sharding, int global_number,
                                   void *out_data) {
   lz_device *device = NULL;
@@ -101,7 +98,7 @@ lz_status lz_tensor_download_part(const lz_tensor *tensor, const lz_sharding *sh
   LZ_TRY(find_sharding(device, tensor, &is_known, &found));
   if (lz_span_bytes(lz_tensor_span(tensor)) == 0) return NULL;
   return is_known && found == wanted ? lz_device_download_part(device, tensor, wanted, shard, out_data)
-                                     : download_part_of_copy(device, tensor, wanted, shard, out_data);
+                                     : lz_device_download_copy(device, tensor, wanted, shard, out_data, NULL);
 }
 
 lz_status lz_tensor_upload_parts(const lz_tensor *tensor, const lz_sharding *sharding,

@@ -16,12 +16,14 @@ enum { kPollNs = 50000000, kClaimNs = 20000000, kSecondNs = 1000000000 };
 static void (*_Atomic user_line)(char *, size_t);
 static bool (*_Atomic interrupted)(void);
 static void (*_Atomic warn)(const char *);
+static bool (*_Atomic all_gather)(const int64_t *, int, int64_t *, int);
 static _Atomic int64_t claim_end_ns;
 
 void lz_runtime_set_host(const lz_host *host) {
   user_line = host ? host->user_line : NULL;
   interrupted = host ? host->interrupted : NULL;
   warn = host ? host->warn : NULL;
+  all_gather = host ? host->all_gather : NULL;
 }
 
 const char *lz_host_user_line(void) {
@@ -38,6 +40,11 @@ void lz_host_warn(const char *message) {
   } else {
     fprintf(stderr, "lazuli: %s\n", message);
   }
+}
+
+bool lz_host_all_gather(const int64_t *words, int count, int64_t *out_words, int out_count) {
+  bool (*gather)(const int64_t *, int, int64_t *, int) = all_gather;
+  return gather && gather(words, count, out_words, out_count);
 }
 
 bool lz_host_wants_debug(void) { return lz_setting_is_on("PT_XLA_DEBUG"); }

@@ -28,7 +28,8 @@ typedef struct lz_array {
   const lz_sharding *sharding;  // Interned.
   lz_array_padding *padding;    // NULL if its buffer has its own shape.
   bool is_uploaded;
-  bool is_from_host;  // The host has promised it, and no job computes it.
+  uint64_t imbalance;  // Of an upload to several processes (tensor/cluster.h).
+  bool is_from_host;   // The host has promised it, and no job computes it.
   // Set if its memory is another library's. No step overwrites it, and a run that reads it holds it to its
   // end.
   void (*give_back)(void *lender);

@@ -16,6 +16,7 @@ struct lz_program;
 typedef struct lz_prepared {
   lz_executable *executable;
   const lz_sharding **shardings;  // Of a partitioned program's outputs; the caller's to free.
+  uint64_t digest;  // Of a partitioned program. Unlike its plan's hash, it is the same in every process.
   bool was_on_disk;
   int64_t bytes;  // What keeping it costs, if the backend can tell.
 } lz_prepared;

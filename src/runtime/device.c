@@ -3,8 +3,10 @@
 #include "base/precision.h"
 #include "base/trace.h"
 
+#include "runtime/lockstep.h"
 #include "runtime/step.h"
 #include "tensor/parts.h"
+#include "tensor/preferred_sharding.h"
 
 // How often a cut lets go of the lock to compile, and so lets other threads change the step, before it holds
 // on.
@@ -31,7 +33,11 @@ void lz_device_set_backend(lz_device *device, lz_backend *backend) {
 }
 
 void lz_device_partition(lz_device *device) {
-  lz_device_assignment all = {device->recording.backend->device_count, .is_partitioned = true};
+  const lz_backend *backend = device->recording.backend;
+  lz_device_assignment all = {.count = lz_backend_global_count(backend),
+                              .is_partitioned = true,
+                              .spans_processes = backend->cluster != NULL,
+                              .local_partitions = backend->device_count};
   if (all.count == 1) return;
   for (int i = 0; i < all.count; i++) all.devices[i] = (uint8_t)i;
   lz_device_lock(device);
@@ -60,15 +66,30 @@ static bool is_early(lz_cut_cause cause) { return cause == LZ_CUT_EARLY || cause
 static const lz_plan *plan_to_run(lz_device *device, lz_cut_cause cause) {
   lz_plan *exact = &device->plan;
   const lz_backend *backend = device->recording.backend;
+  if (backend->cluster) return exact;  // Padding an input anew takes all of it through the host.
   if (!backend->compile_is_slow && device->padder.policy != LZ_PADDING_ALWAYS) return exact;
   const lz_plan *padded = lz_padder_plan(&device->padder, exact, lz_cache_has(device->cache, backend, exact),
                                          cause == LZ_CUT_EAGER);
   return padded ? padded : exact;
 }
 
+// A step that waits for the other processes' consent.
+typedef struct held_step {
+  lz_job *job;
+  lz_step_digest digest;
+} held_step;
+
+// A step that they do not agree to fails as any run does, and is known to have by the time this returns.
+static lz_status launch_if_agreed(lz_device *device, held_step held) {
+  lz_status veto = lz_step_digest_compare(device->recording.backend->cluster, held.digest);
+  const bool is_agreed = !veto;
+  lz_launcher_let_go(device->launcher, held.job, veto);
+  return is_agreed ? NULL : lz_launcher_await_all(device->launcher);
+}
+
 // Under the lock. If the step has yet to compile and `may_return_early`, changes nothing and gives its entry.
 static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause, bool may_return_early,
-                         int64_t start_ns, lz_compiled **out_compiling) {
+                         int64_t start_ns, lz_compiled **out_compiling, held_step *out_held) {
   lz_plan *plan = &device->plan;
   lz_recording *recording = &device->recording;
   lz_value flags = lz_step_plan(plan, recording, only, device->numerics);
@@ -92,6 +113,8 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     }
     job = lz_step_commit(chosen, recording, only, flags, compiled);
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
+    job->is_held = chosen->assignment.spans_processes;
+    if (job->is_held) *out_held = (held_step){job, lz_step_digest_of(job, device->shared_step_count++)};
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = is_early(cause);
     device->step_count += !job->is_early;
@@ -122,9 +145,12 @@ static lz_status compile_and_queue(lz_device *device, lz_storage *only, lz_cut_c
   LZ_TRY(lz_launcher_await_room(device->launcher, is_early(cause)));
   for (int compiles = 0;; compiles++) {
     lz_compiled *compiling = NULL;
+    held_step held = {0};
     lz_device_lock(device);
-    lz_status status = try_cut(device, only, cause, compiles < kMostUnlockedCompiles, start_ns, &compiling);
+    lz_status status =
+        try_cut(device, only, cause, compiles < kMostUnlockedCompiles, start_ns, &compiling, &held);
     lz_device_unlock(device);
+    if (held.job) return launch_if_agreed(device, held);
     if (!compiling) return status;
     status = lz_compiled_await(compiling);
     if (status && lz_status_code(status) != LZ_INTERRUPTED && compiling->is_padded) {
@@ -158,7 +184,7 @@ lz_status lz_device_cut_for_collective(lz_device *device) { return cut(device, N
 
 lz_status lz_device_cut_checks(lz_device *device) {
   lz_device_lock(device);
-  bool has_checks = device->recording.graph.checks.count > 0;
+  bool has_checks = device->recording.graph.checks.count > 0 && !device->plan.assignment.spans_processes;
   lz_device_unlock(device);
   lz_storage nothing = {.pending_index = -1, .recording = &device->recording};
   return has_checks ? cut(device, &nothing, LZ_CUT_MARKER) : NULL;
@@ -292,6 +318,12 @@ static lz_status take_snapshot(lz_device *device, const lz_tensor *tensor, lz_sn
   }
 }
 
+static void release_snapshot(lz_device *device, lz_snapshot *snapshot) {
+  lz_device_lock(device);
+  lz_snapshot_release(snapshot);
+  lz_device_unlock(device);
+}
+
 // Of the whole tensor if `shard` is negative.
 static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding, int shard,
                           void *out_data, const int64_t *data_strides) {
@@ -300,6 +332,10 @@ static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_s
   lz_snapshot snapshot = {0};
   int64_t steps_before = device->step_count;
   LZ_TRY(take_snapshot(device, tensor, &snapshot));
+  if (shard < 0 && lz_snapshot_is_spread(&snapshot)) {
+    release_snapshot(device, &snapshot);
+    return lz_device_download_copy(device, tensor, NULL, shard, out_data, data_strides);
+  }
   // A small step has already run on this thread, and asking for the user's line would take as long again.
   bool is_watched = lz_cache_explains(device->recording.backend) || lz_host_wants_debug();
   int64_t start = lz_now_ns();
@@ -314,9 +350,7 @@ static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_s
   lz_metric_add_time_since("TransferFromDeviceTime", start);
   lz_trace_add((lz_trace_event){LZ_TRACE_DOWNLOAD, .start_ns = arrived,
                                 .number = lz_span_bytes(lz_tensor_span(tensor))});
-  lz_device_lock(device);
-  lz_snapshot_release(&snapshot);
-  lz_device_unlock(device);
+  release_snapshot(device, &snapshot);
   return status;
 }
 
@@ -328,4 +362,18 @@ lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *o
 lz_status lz_device_download_part(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding,
                                   int shard, void *out_data) {
   return download(device, tensor, sharding, shard, out_data, NULL);
+}
+
+lz_status lz_device_download_copy(lz_device *device, const lz_tensor *tensor, const lz_sharding *sharding,
+                                  int shard, void *out_data, const int64_t *data_strides) {
+  int64_t strides[LZ_MAX_RANK];
+  lz_device_lock(device);
+  const lz_tensor copy = lz_tensor_stage_split(tensor, sharding, strides);
+  lz_status status = lz_graph_take_error(&device->recording.graph);
+  lz_device_unlock(device);
+  if (!status) status = download(device, &copy, sharding, shard, out_data, data_strides);
+  lz_device_lock(device);
+  lz_storage_destroy(copy.storage);
+  lz_device_unlock(device);
+  return status;
 }

@@ -29,6 +29,7 @@ typedef struct lz_device {
   lz_overlap overlap;
   lz_plan plan;
   lz_padder padder;
+  int64_t shared_step_count;  // Of those with other processes.
 } lz_device;
 
 LZ_MUST_USE lz_status lz_device_init(lz_device *device, int index, lz_backend *backend, lz_cache *cache);
@@ -43,7 +44,8 @@ void lz_device_end_op(lz_device *device, const char *op, lz_form form);
 // These take the lock themselves.
 // For what is pending too.
 void lz_device_set_backend(lz_device *device, lz_backend *backend);
-// From now on the backend divides the steps of this device, the first, among all of its own.
+// From now on the backend divides the steps of this device, the first, among all of its own, or of its
+// cluster's.
 void lz_device_partition(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut(lz_device *device);
 // After each operator of eager mode.
@@ -59,12 +61,16 @@ LZ_MUST_USE lz_status lz_device_cut_for_collective(lz_device *device);
 // For what adds nodes without being an operator. Where a cut costs no compile, ends a step that is over a
 // cap.
 LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);
-// Queues a step of the pending checks alone, if there are any.
+// Queues a step of the pending checks alone, if there are any, and no other process would have to join it.
 LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
 LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
                                          const int64_t *data_strides);
 // As lz_part_download, for the local device `shard`.
 LZ_MUST_USE lz_status lz_device_download_part(lz_device *device, const lz_tensor *tensor,
                                               const lz_sharding *sharding, int shard, void *out_data);
+// Has a step make a copy that is split so. Downloads its part on `shard`, or if that is negative all of it.
+LZ_MUST_USE lz_status lz_device_download_copy(lz_device *device, const lz_tensor *tensor,
+                                              const lz_sharding *sharding, int shard, void *out_data,
+                                              const int64_t *data_strides);
 
 #endif  // LZ_RUNTIME_DEVICE_H_

@@ -148,7 +148,7 @@ void lz_job_launch(lz_job *job) {
   lz_backend *backend = job->compiled->backend;
   lz_run *run = &job->run;
   job->launched_ns = lz_now_ns();
-  lz_status status = bind_inputs(job);
+  lz_status status = job->veto ? job->veto : bind_inputs(job);
   if (!status) status = backend->launch(backend, run);
   job->is_launched = !status;
   fail(job, status);

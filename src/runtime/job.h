@@ -18,9 +18,11 @@ typedef struct lz_job_output {
 typedef struct lz_job {
   struct lz_job *next;
   lz_compiled *compiled;
-  int device;     // The first, if there are several.
-  int thread;     // Who recorded it, or 0 if several did.
-  bool is_early;  // The host goes on recording, and will wait for it only later.
+  int device;      // The first, if there are several.
+  int thread;      // Who recorded it, or 0 if several did.
+  bool is_early;   // The host goes on recording, and will wait for it only later.
+  bool is_held;    // Until other processes have agreed to it (runtime/lockstep.h).
+  lz_status veto;  // Why they have not. It then fails without running.
   lz_run run;
 
   // A replicated job has a row of these for each device. Otherwise there is one row, of arrays with a shard

@@ -24,8 +24,13 @@ struct lz_launcher {
   int running;         // Launched, and not finished.
   atomic_int waiting;  // How many threads other than its own.
   _Atomic int64_t submitted, finished;
-  atomic_int promises;           // Arrays that the host still owes.
-  LZ_LIST(lz_failure *) untold;  // Retained.
+  atomic_int promises;      // Arrays that the host still owes.
+  _Atomic int64_t awaited;  // So many jobs have been waited for.
+  LZ_LIST(struct untold {
+    lz_failure *failure;  // Retained.
+    int64_t due;          // Once so many jobs have been waited for.
+  })
+  untold;
 };
 
 static bool leaves_a_core(const lz_job *job) {
@@ -38,7 +43,7 @@ static bool can_launch(const lz_launcher *launcher, const lz_job *job) {
     const lz_array *input = job->inputs[i];
     if (input && input->is_from_host && input->state == LZ_ARRAY_PROMISED) return false;
   }
-  return job != NULL;
+  return job && !job->is_held;
 }
 
 // These two are called under the monitor, and leave it while they work.
@@ -64,8 +69,9 @@ static void finish_oldest(lz_launcher *launcher) {
   // Together, so that whoever sees an output also sees the error.
   lz_job_publish(job);
   if (replaces_buffers) pthread_mutex_unlock(&launcher->buffers);
+  const int64_t due = job->compiled->backend->cluster ? launcher->finished + 1 : 0;
   for (int i = 0; i < job->failures.count; i++)
-    LZ_PUSH(launcher->untold, lz_failure_retain(job->failures.items[i]));
+    LZ_PUSH(launcher->untold, (struct untold){lz_failure_retain(job->failures.items[i]), due});
   launcher->oldest = job->next;
   // Before the next run starts, since whoever waits may now have to record.
   if (launcher->waiting && leaves_a_core(job->next)) lz_host_claim_core();
@@ -130,6 +136,14 @@ void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_her
   lz_monitor_unlock(&launcher->monitor);
 }
 
+void lz_launcher_let_go(lz_launcher *launcher, lz_job *job, lz_status veto) {
+  lz_monitor_lock(&launcher->monitor);
+  job->veto = veto;
+  job->is_held = false;
+  lz_monitor_notify(&launcher->monitor);
+  lz_monitor_unlock(&launcher->monitor);
+}
+
 bool lz_launcher_is_idle(lz_launcher *launcher) { return launcher->finished == launcher->submitted; }
 
 void lz_launcher_expect(lz_launcher *launcher, lz_array *array) {
@@ -160,11 +174,12 @@ lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread) {
   lz_monitor_lock(&launcher->monitor);
   int kept = 0;
   for (int i = 0; i < launcher->untold.count; i++) {
-    lz_failure *failure = launcher->untold.items[i];
+    lz_failure *failure = launcher->untold.items[i].failure;
     int thread = failure->thread;
-    if (!failure->is_told && !of_any_thread && thread && thread != lz_thread_id() &&
-        lz_thread_is_alive(thread)) {
-      launcher->untold.items[kept++] = failure;
+    if (!failure->is_told && !of_any_thread &&
+        (launcher->untold.items[i].due > launcher->awaited ||
+         (thread && thread != lz_thread_id() && lz_thread_is_alive(thread)))) {
+      launcher->untold.items[kept++] = launcher->untold.items[i];
       continue;
     }
     if (!error && !failure->is_told) error = lz_failure_tell(failure);
@@ -217,12 +232,16 @@ static lz_status await_at_line(lz_launcher *launcher, const char *name, bool is_
 lz_status lz_launcher_await_room(lz_launcher *launcher, bool is_early) {
   milestone room = {launcher,
                     launcher->submitted - ((is_early ? kMostUnfinishedEarly : kMostUnfinished) - 1)};
-  return is_reached(&room) ? NULL : await_at_line(launcher, "queue", false, is_reached, &room);
+  if (!is_reached(&room)) LZ_TRY(await_at_line(launcher, "queue", false, is_reached, &room));
+  launcher->awaited = lz_max64(launcher->awaited, room.finished);
+  return NULL;
 }
 
 lz_status lz_launcher_await_all(lz_launcher *launcher) {
   milestone idle = {launcher, launcher->submitted, .includes_promises = true};
-  return is_reached(&idle) ? NULL : await_at_line(launcher, "wait", true, is_reached, &idle);
+  if (!is_reached(&idle)) LZ_TRY(await_at_line(launcher, "wait", true, is_reached, &idle));
+  launcher->awaited = idle.finished;
+  return NULL;
 }
 
 static bool is_computed(const void *snapshot) { return lz_snapshot_is_computed(snapshot); }
@@ -230,5 +249,7 @@ static bool is_computed(const void *snapshot) { return lz_snapshot_is_computed(s
 lz_status lz_launcher_await_snapshot(lz_launcher *launcher, const lz_snapshot *snapshot,
                                      bool has_ended_step) {
   if (!has_ended_step && is_computed(snapshot)) return NULL;
-  return await_at_line(launcher, "read", true, is_computed, snapshot);
+  LZ_TRY(await_at_line(launcher, "read", true, is_computed, snapshot));
+  if (has_ended_step) launcher->awaited = launcher->submitted;
+  return NULL;
 }

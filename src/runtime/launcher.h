@@ -14,6 +14,8 @@ LZ_MUST_USE lz_status lz_launcher_create(int device, bool is_accelerator, lz_lau
 // Takes over the job; call under the device's lock. If the device is idle, and the job no more than
 // `most_work_here` and for the executor, it is run at once: waking a thread would take longer.
 void lz_launcher_submit(lz_launcher *launcher, lz_job *job, double most_work_here);
+// Lets a job that was submitted as held go on, and takes over the veto, which may be NULL.
+void lz_launcher_let_go(lz_launcher *launcher, lz_job *job, lz_status veto);
 bool lz_launcher_is_idle(lz_launcher *launcher);
 
 // A job that reads this promised array waits until it is delivered. Delivering takes over a reference, and
@@ -24,7 +26,8 @@ void lz_launcher_deliver(lz_launcher *launcher, lz_array *array);
 bool lz_launcher_poll(lz_launcher *launcher, const lz_array *array);
 
 // The first error of the finished jobs that nobody has been told of; later ones are dropped. Those that
-// another living thread caused are left for it, unless `of_any_thread`.
+// another living thread caused are left for it, unless `of_any_thread`. A held job's error is left until
+// somebody has waited for the job, so that all processes raise it at the same line, however fast each is.
 LZ_MUST_USE lz_status lz_launcher_take_error(lz_launcher *launcher, bool of_any_thread);
 
 // These wait, so hold no lock. They fail only when interrupted.

@@ -53,6 +53,7 @@ lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, 
   separate_updates(recording, only);
   lz_plan_begin(plan, &recording->graph, numerics);
   if (flags) lz_plan_want(plan, flags);
+  if (flags) lz_plan_pin(plan, flags, NULL);  // Whole, since each process reads one device's.
   for (walk each = walk_over(recording, &only); advance(&each);) {
     lz_plan_want(plan, each.region->value);
     const lz_sharding *sharding = NULL;

@@ -1,5 +1,6 @@
 #include "tensor/preferred_sharding.h"
 
+#include "tensor/cluster.h"
 #include "tensor/transfer.h"
 
 lz_preferred_sharding lz_sharding_in_memory(lz_shape shape, lz_shape order, const lz_sharding *sharding) {
@@ -53,7 +54,7 @@ static bool split_at_once(lz_storage *storage) {
   const lz_sharding *sharding = NULL;
   if (!has_array(storage) || !lz_storage_preferred_sharding(storage, &sharding)) return false;
   if (base->array->sharding == sharding) return true;
-  if (!base->array->is_uploaded) return false;
+  if (!base->array->is_uploaded || lz_array_is_spread(base->array)) return false;
   lz_array *array = NULL;
   lz_status status = lz_upload_again(storage->recording, base->array, sharding, &array);
   if (status) {
@@ -79,6 +80,16 @@ void lz_tensor_split(const lz_tensor *tensor, const lz_sharding *sharding) {
   lz_tensor raw = *tensor;
   raw.conjugated = raw.negated = false;
   lz_tensor_write(&raw, lz_shard(lz_tensor_read(&raw), sharding));
+}
+
+lz_tensor lz_tensor_stage_split(const lz_tensor *tensor, const lz_sharding *sharding, int64_t *out_strides) {
+  const lz_shape shape = lz_tensor_shape(tensor);
+  lz_contiguous_strides(&shape, out_strides);
+  lz_tensor raw = *tensor;
+  raw.conjugated = raw.negated = false;
+  const lz_tensor copy = {lz_tensor_stage(&raw), raw.dtype, raw.rank, raw.sizes, out_strides};
+  lz_tensor_split(&copy, sharding);
+  return copy;
 }
 
 bool lz_tensor_find_sharding(const lz_tensor *tensor, const lz_sharding **out_sharding) {

@@ -25,6 +25,8 @@ bool lz_storage_preferred_sharding(const lz_storage *storage, const lz_sharding 
 bool lz_tensor_prefer_sharding(const lz_tensor *tensor, const lz_sharding *sharding);
 // Splits a tensor that has elements. A failure is left in the graph.
 void lz_tensor_split(const lz_tensor *tensor, const lz_sharding *sharding);
+// A contiguous copy of a tensor's bytes that is split so. The caller releases its storage.
+lz_tensor lz_tensor_stage_split(const lz_tensor *tensor, const lz_sharding *sharding, int64_t *out_strides);
 // How the tensor is split. False if it is pending, or is not all of its storage in the shape that it is kept
 // in.
 bool lz_tensor_find_sharding(const lz_tensor *tensor, const lz_sharding **out_sharding);

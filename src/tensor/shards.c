@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 
+#include "tensor/cluster.h"
 #include "tensor/layout.h"
 
 // One device's tile, in its buffer and in the whole.
@@ -38,6 +39,7 @@ static lz_status upload_tile(lz_array *array, int device, const placed_tile *til
     memset(*scratch, 0, (size_t)lz_type_bytes(&tile->buffer));
   lz_copy_strided(&tile->size, lz_dtype_bytes(tile->buffer.dtype), data, data_strides, *scratch,
                   tile->buffer_strides);
+  lz_array_weigh_upload(array, device, *scratch, lz_type_bytes(&tile->buffer));
   return array->backend->buffers->upload(array->backend, device, &tile->buffer, *scratch,
                                          &array->shards[device]);
 }
@@ -96,6 +98,9 @@ lz_status lz_shards_download_one(const lz_array *array, int device, char *out_da
 }
 
 lz_status lz_shards_download(const lz_array *array, char *out_data) {
+  if (lz_array_is_spread(array))
+    return lz_status_create(LZ_UNAVAILABLE,
+                            "a tensor is split among processes, so this one cannot copy all of it");
   bool is_copied[LZ_MAX_DEVICES] = {0};
   char *scratch = NULL;
   lz_status status = NULL;

@@ -4,7 +4,7 @@
 
 #include "ir/array.h"
 
-// Sends each device only its tile.
+// Sends each local device only its tile.
 LZ_MUST_USE lz_status lz_shards_upload(lz_backend *backend, const lz_type *type, const lz_sharding *sharding,
                                        const char *data, lz_array **out_array);
 // For a ready array.

@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "base/metrics.h"
 #include "base/precision.h"
+#include "tensor/cluster.h"
 #include "tensor/shards.h"
 
 static lz_status allocate(int64_t bytes, char **out_memory) {
@@ -45,8 +46,10 @@ static lz_status rearrange_bytes(host_bytes *bytes, const lz_shape *shape, lz_dt
 
 static lz_status upload(lz_backend *backend, int device, const lz_type *type, const lz_sharding *sharding,
                         const char *data, lz_array **out_array) {
-  return sharding ? lz_shards_upload(backend, type, sharding, data, out_array)
-                  : lz_array_upload(backend, device, type, data, out_array);
+  if (sharding) return lz_shards_upload(backend, type, sharding, data, out_array);
+  LZ_TRY(lz_array_upload(backend, device, type, data, out_array));
+  lz_array_weigh_upload(*out_array, 0, data, lz_type_bytes(type));
+  return NULL;
 }
 
 lz_status lz_upload_for(const lz_tensor *tensor, const lz_sharding *sharding, const void *data,
@@ -101,6 +104,14 @@ bool lz_snapshot_is_computed(const lz_snapshot *snapshot) {
     if (region->kind == LZ_REGION_ARRAY && region->array->state == LZ_ARRAY_PROMISED) return false;
   }
   return true;
+}
+
+bool lz_snapshot_is_spread(const lz_snapshot *snapshot) {
+  for (int i = 0; i < snapshot->count; i++) {
+    if (snapshot->items[i].kind == LZ_REGION_ARRAY && lz_array_is_spread(snapshot->items[i].array))
+      return true;
+  }
+  return false;
 }
 
 static lz_status fetch_buffer(const lz_array *array, host_bytes *out_bytes) {

@@ -28,6 +28,8 @@ bool lz_snapshot_take(const lz_tensor *tensor, lz_snapshot *out_snapshot);
 void lz_snapshot_release(lz_snapshot *snapshot);
 // Whether none of its arrays is still promised.
 bool lz_snapshot_is_computed(const lz_snapshot *snapshot);
+// Whether lz_array_is_spread holds of one of its arrays, so that it cannot be copied.
+bool lz_snapshot_is_spread(const lz_snapshot *snapshot);
 // Copies the tensor out of a computed snapshot. Needs no lock.
 LZ_MUST_USE lz_status lz_snapshot_copy(const lz_snapshot *snapshot, const lz_tensor *tensor, void *out_data,
                                        const int64_t *data_strides);

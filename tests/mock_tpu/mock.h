@@ -3,7 +3,7 @@
 //
 //   MOCK_TPU_CPU_PLUGIN  What it forwards to.
 //   MOCK_TPU_FOLDER      Where it notes how it was started and what it refused, and where ranks meet.
-//   MOCK_TPU_CHIPS       How many devices a lone process has, unless it gives a grid.
+//   MOCK_TPU_CHIPS       How many devices a host has, unless the process gives a grid.
 //   MOCK_TPU_ABORT_AT    It aborts when it compiles a program that holds this text.
 #ifndef MOCK_TPU_MOCK_H_
 #define MOCK_TPU_MOCK_H_
@@ -31,7 +31,8 @@ int id_of(PJRT_Device *device);
 void check_flags(void);
 // An error if the text has an op that a TPU is said to lack.
 PJRT_Error *check_program(const PJRT_Program *program);
-// Runs a program of which this process has one replica, with one input and one output.
-PJRT_Error *run_with_other_processes(PJRT_LoadedExecutable_Execute_Args *args, PJRT_Device *own);
+// Runs a program of whose devices this process has only some.
+PJRT_Error *run_with_other_processes(PJRT_LoadedExecutable_Execute_Args *args, PJRT_Device *const *own,
+                                     size_t own_count);
 
 #endif  // MOCK_TPU_MOCK_H_

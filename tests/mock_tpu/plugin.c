@@ -14,7 +14,8 @@ PJRT_Client *cpu_client;
 
 static PJRT_Device *const *devices;
 static size_t device_count;
-static PJRT_Device *rank_device;  // NULL in a lone process.
+static PJRT_Device *shared_devices[kMostDevices];  // This process's, if it is not alone.
+static size_t shared_count;
 static atomic_bool is_halted;
 
 const char *variable(const char *name) {
@@ -114,9 +115,17 @@ static PJRT_Error *create_client(PJRT_Client_Create_Args *args) {
   note_start(args->create_options, args->num_options);
   bool is_rank = *variable("TPU_PROCESS_PORT");
   const char *grid = variable(is_rank ? "TPU_PROCESS_BOUNDS" : "TPU_CHIPS_PER_PROCESS_BOUNDS");
-  TRY(start_cpu(product_of(*grid ? grid : variable("MOCK_TPU_CHIPS"))));
+  const size_t hosts = is_rank || *grid ? 1 : (size_t)product_of(variable("TPU_HOST_BOUNDS"));
+  TRY(start_cpu((int64_t)hosts * product_of(*grid ? grid : variable("MOCK_TPU_CHIPS"))));
   // As on a TPU, a device's id is not its task's.
-  if (is_rank) rank_device = devices[(strtoul(variable("CLOUD_TPU_TASK_ID"), NULL, 10) + 1) % device_count];
+  if (is_rank)
+    shared_devices[shared_count++] =
+        devices[(strtoul(variable("CLOUD_TPU_TASK_ID"), NULL, 10) + 1) % device_count];
+  // Nor do a host's ids follow each other, and nothing promises that they are listed in order.
+  for (size_t id = device_count; hosts > 1 && id-- > 0;) {
+    if (id % hosts == (strtoul(variable("TPU_WORKER_ID"), NULL, 10) + 1) % hosts)
+      shared_devices[shared_count++] = devices[id];
+  }
   args->client = cpu_client;
   return NULL;
 }
@@ -128,8 +137,8 @@ static PJRT_Error *platform_name(PJRT_Client_PlatformName_Args *args) {
 }
 
 static PJRT_Error *own_devices(PJRT_Client_AddressableDevices_Args *args) {
-  args->addressable_devices = rank_device ? &rank_device : devices;
-  args->num_addressable_devices = rank_device ? 1 : device_count;
+  args->addressable_devices = shared_count ? shared_devices : devices;
+  args->num_addressable_devices = shared_count ? shared_count : device_count;
   return NULL;
 }
 
@@ -148,6 +157,26 @@ int id_of(PJRT_Device *device) {
   PJRT_DeviceDescription_Id_Args args =
       ARGS(PJRT_DeviceDescription_Id, .device_description = description_of(device));
   return cpu->PJRT_DeviceDescription_Id(&args) ? -1 : args.id;
+}
+
+// The chips lie in rows of two.
+static PJRT_Error *device_attributes(PJRT_DeviceDescription_Attributes_Args *args) {
+  static int64_t coords[kMostDevices][3];
+  static PJRT_NamedValue attributes[kMostDevices];
+  PJRT_DeviceDescription_Id_Args own =
+      ARGS(PJRT_DeviceDescription_Id, .device_description = args->device_description);
+  TRY(cpu->PJRT_DeviceDescription_Id(&own));
+  coords[own.id][0] = own.id % 2;
+  coords[own.id][1] = own.id / 2;
+  attributes[own.id] = (PJRT_NamedValue){.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                                         .name = "coords",
+                                         .name_size = strlen("coords"),
+                                         .type = PJRT_NamedValue_kInt64List,
+                                         .int64_array_value = coords[own.id],
+                                         .value_size = 3};
+  args->attributes = &attributes[own.id];
+  args->num_attributes = 1;
+  return NULL;
 }
 
 // ---- Compiling and running ----
@@ -195,7 +224,8 @@ static PJRT_Error *load(PJRT_Executable_DeserializeAndLoad_Args *args) {
 
 static PJRT_Error *execute(PJRT_LoadedExecutable_Execute_Args *args) {
   if (is_halted) return refuse("the mock TPU's core has halted");
-  if (rank_device && !args->execute_device) return run_with_other_processes(args, rank_device);
+  if (shared_count && !args->execute_device)
+    return run_with_other_processes(args, shared_devices, shared_count);
   return cpu->PJRT_LoadedExecutable_Execute(args);
 }
 
@@ -256,6 +286,7 @@ __attribute__((visibility("default"))) const PJRT_Api *GetPjrtApi(void) {
   api.PJRT_Client_PlatformName = platform_name;
   api.PJRT_Client_AddressableDevices = own_devices;
   api.PJRT_DeviceDescription_Kind = device_kind;
+  api.PJRT_DeviceDescription_Attributes = device_attributes;
   api.PJRT_Client_Compile = compile;
   api.PJRT_Executable_DeserializeAndLoad = load;
   api.PJRT_LoadedExecutable_Execute = execute;

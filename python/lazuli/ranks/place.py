@@ -10,6 +10,7 @@ from lazuli import _settings
 
 # The folder that the ranks of one `spawn` share.
 JOB_FOLDER = "LAZULI_JOB_FOLDER"
+DEFAULT_MASTER_PORT = "12355"
 
 
 class Place(NamedTuple):
@@ -26,6 +27,7 @@ class _Replica(threading.local):
 
 replica = _Replica()  # Set on a thread that is a rank.
 _adopted: Place | None = None
+shares_device = False  # Whether SPMD makes the job's processes one replica.
 
 
 def _number(name: str, default: int = 0) -> int:
@@ -51,6 +53,8 @@ def of_process() -> Place:
 
 
 def current() -> Place:
+    if shares_device:
+        return of_process()._replace(rank=0, size=1, local_rank=0)
     return replica.place or of_process()
 
 

@@ -26,7 +26,6 @@ from lazuli.tpu.hosts import Hosts
 _POLL_SECONDS = 0.05
 # How long a failure that is only a consequence waits for its cause, and a signal for its effect.
 _GRACE_SECONDS = 2.0
-_DEFAULT_MASTER_PORT = "12355"
 
 
 class _Report(NamedTuple):
@@ -70,7 +69,7 @@ def _run_rank(
         jobs.start_process(here, store.in_folder(folder))
     else:
         os.environ.setdefault("MASTER_ADDR", master)
-        os.environ.setdefault("MASTER_PORT", _DEFAULT_MASTER_PORT)
+        os.environ.setdefault("MASTER_PORT", place.DEFAULT_MASTER_PORT)
         jobs.start_process(here, None)
     if is_forked:
         torch.set_num_threads(1)  # OpenMP would wait for the threads that the parent had.

@@ -32,7 +32,10 @@ def prepare() -> None:
     if here.size == 1:
         own = variables.for_lone_process()
     else:
-        own = variables.for_rank(here.local_rank, here.local_size, here.size)
+        if place.shares_device and here.local_size == 1:
+            own = variables.for_whole_host(here.size)
+        else:
+            own = variables.for_rank(here.local_rank, here.local_size, here.size)
         # libtpu would wait for the others too, but could not be told that one has ended.
         with jobs.meet_all_processes("the start of the TPUs"):
             pass
@@ -42,7 +45,7 @@ def prepare() -> None:
 def join() -> None:
     """Once it has started. The ranks of a larger job than the core can number talk through the host."""
     size = place.of_process().size
-    if not 1 < size <= jobs.MOST_JOINED:
+    if not 1 < size <= jobs.MOST_JOINED or place.shares_device:
         return
     own = ctypes.c_int()
     _native.core().lz_device_id(0, own)

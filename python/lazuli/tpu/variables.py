@@ -6,6 +6,7 @@ import re
 from lazuli.tpu import chips, hosts
 
 _FIRST_PORT = 8476
+_MOST_SPANNED = 128  # LZ_MAX_DEVICES.
 # With the barrier, chips that run different programs would wait for each other forever.
 _BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 # As in PyTorch/XLA. Two save memory, and the third turns off a faulty rewrite of attention.
@@ -65,13 +66,27 @@ def for_lone_process() -> dict[str, str]:
     visible = chips.visible()
     if hosts.are_several():
         raise RuntimeError(
-            "This TPU has several hosts, and one process cannot span them. Start a rank for each chip with "
-            "torch_xla.launch or torchrun, or list this host's chips in TPU_VISIBLE_CHIPS to use it alone."
+            "This TPU has several hosts, and one process cannot span them. Call use_spmd() first on each, "
+            "start a rank for each chip with torch_xla.launch or torchrun, or list this host's chips in "
+            "TPU_VISIBLE_CHIPS to use it alone."
         )
     if not chips.selection() or "TPU_CHIPS_PER_PROCESS_BOUNDS" in os.environ:
         return {}
     grid = _grid_of_chips(len(visible), is_alone=True)
     return _share(visible, grid, (1,) * len(grid))
+
+
+def for_whole_host(size: int) -> dict[str, str]:
+    """One of `size` processes, each with all of a host's chips. That is libtpu's default."""
+    if os.environ.get("TPU_PROCESS_PORT"):  # Its launcher has arranged something else.
+        return {}
+    if size != (count := len(hosts.several().names)):
+        raise RuntimeError(f"This job has {size} processes, one on each host, but the TPU has {count} hosts")
+    if (total := size * len(chips.visible())) > _MOST_SPANNED:
+        raise NotImplementedError(
+            f"a mesh has at most {_MOST_SPANNED} devices, but this TPU has {total} chips"
+        )
+    return {}
 
 
 def for_rank(local_rank: int, local_size: int, size: int) -> dict[str, str]:

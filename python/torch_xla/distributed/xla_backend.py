@@ -8,6 +8,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import register_rendezvous_handler
 
 from lazuli.ranks import jobs, place
+from torch_xla import _spmd_mode
 from torch_xla.distributed._process_group import ProcessGroupXla as ProcessGroupXla
 
 
@@ -28,6 +29,7 @@ def _create_group(options: Any, _backend_options: object) -> ProcessGroupXla:
 
 
 def _rendezvous(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
+    _spmd_mode.settle_place()
     here = place.of_process()
     if here.size == 1:
         yield HashStore(), 0, 1

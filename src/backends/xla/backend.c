@@ -119,8 +119,8 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
     if (program->outputs.items[i].donor >= 0) executable->is_donated[program->outputs.items[i].donor] = true;
     donates |= program->outputs.items[i].donor >= 0;
   }
-  LZ_TRY(
-      lz_compile(&((xla_backend *)self)->compiler, program, &executable->loaded, &out_prepared->was_on_disk));
+  LZ_TRY(lz_compile(&((xla_backend *)self)->compiler, program, &executable->loaded,
+                    &out_prepared->was_on_disk, &out_prepared->digest));
   lz_program_memory memory = {0};
   bool risks_inputs = donates && lz_client_is_cuda(lz_xla_client(self));
   if (!self->is_accelerator || risks_inputs)
@@ -129,7 +129,8 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
   if (risks_inputs) list_gpu_sizes(executable, program, memory.scratch);
   if (!program->assignment.is_partitioned) return NULL;
   out_prepared->shardings = lz_alloc((size_t)count * sizeof(lz_sharding *));
-  return lz_executable_shardings(lz_xla_client(self), executable->loaded, count, out_prepared->shardings);
+  return lz_executable_shardings(lz_xla_client(self), executable->loaded, program->assignment.count, count,
+                                 out_prepared->shardings);
 }
 
 lz_status lz_xla_prepare_text(lz_backend *backend, const char *text, int parameter_count,

@@ -76,12 +76,17 @@ static lz_status compile_for_target(const lz_compiler *compiler, const lz_progra
 }
 
 lz_status lz_compile(const lz_compiler *compiler, const lz_program *program,
-                     lz_pjrt_executable **out_executable, bool *out_was_on_disk) {
+                     lz_pjrt_executable **out_executable, bool *out_was_on_disk, uint64_t *out_digest) {
   char *text = NULL;
   lz_status status = lz_offline_write(program);
   if (!status) status = lz_offline_lower(program, compiler->lowering, &text);
   if (!status) status = lz_client_check_cudnn_for(compiler->client, text);
   lz_hash128 key = status ? (lz_hash128){0} : key_of(compiler, program, text);
+  if (!status && program->assignment.is_partitioned) {
+    lz_hash128 digest = {.low = program->numerics.is_deterministic};
+    lz_hash128_add_text(&digest, text);
+    *out_digest = digest.high;
+  }
   bool may_use_disk = lz_client_can_reload(compiler->client, &program->assignment);
   *out_was_on_disk = !status && may_use_disk && load(compiler->client, key, out_executable);
   if (!*out_was_on_disk) {

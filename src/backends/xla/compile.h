@@ -13,8 +13,9 @@ typedef struct lz_compiler {
   lz_hash128 identity;  // The client's.
 } lz_compiler;
 
-// Blocks. From any thread.
+// Blocks. From any thread. Only a partitioned program gets a digest, as lz_prepared describes it.
 LZ_MUST_USE lz_status lz_compile(const lz_compiler *compiler, const lz_program *program,
-                                 lz_pjrt_executable **out_executable, bool *out_was_on_disk);
+                                 lz_pjrt_executable **out_executable, bool *out_was_on_disk,
+                                 uint64_t *out_digest);
 
 #endif  // LZ_BACKENDS_XLA_COMPILE_H_

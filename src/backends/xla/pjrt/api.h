@@ -10,7 +10,7 @@
 struct lz_client {
   const PJRT_Api *api;
   PJRT_Client *handle;
-  PJRT_Device *const *devices;
+  PJRT_Device *devices[LZ_MAX_DEVICES];  // In the order of their ids.
   int device_count;
   int device_ids[LZ_MAX_DEVICES];  // XLA's own, which need not count from 0.
   char platform[32];
@@ -19,6 +19,8 @@ struct lz_client {
   lz_store store;
   int process_index, process_count;  // The count is 0 unless it joined other processes.
   int process_device_ids[LZ_MAX_DEVICES];
+  lz_cluster cluster;  // Its count is 0 unless partitioned programs span processes.
+  int cluster_ids[LZ_MAX_DEVICES];
 };
 
 // Declares `name`, a pointer to a zeroed argument struct. A newer plugin refuses a struct shorter than the
@@ -44,6 +46,9 @@ LZ_MUST_USE lz_status lz_client_measure(const lz_client *client, PJRT_Executable
 
 // The extension of that type, or NULL.
 const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type);
+
+// Of any process.
+LZ_MUST_USE lz_status lz_client_find_device(const lz_client *client, int id, PJRT_Device **out_device);
 
 // Consumes a plugin's error, which may be NULL.
 LZ_MUST_USE lz_status lz_client_status(const lz_client *client, PJRT_Error *error);

@@ -33,6 +33,11 @@ LZ_MUST_USE lz_status lz_client_join(lz_client *client, const int *device_ids, i
 // Of the processes that it joined, itself included. The count is 0 if it joined none.
 int lz_client_process_count(const lz_client *client);
 int lz_client_process_index(const lz_client *client);
+// As lz_runtime_span describes. The cluster lasts as long as the client.
+LZ_MUST_USE lz_status lz_client_span(lz_client *client, const int *device_ids, const int *processes,
+                                     int count, const lz_cluster **out_cluster);
+// As lz_runtime_hardware_attributes describes. The caller frees the text.
+LZ_MUST_USE lz_status lz_client_attributes(const lz_client *client, int global_number, char **out_json);
 LZ_MUST_USE lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id);
 LZ_MUST_USE lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use);
 
@@ -77,7 +82,8 @@ LZ_MUST_USE lz_status lz_executable_compile(lz_client *client, const char *text,
                                             lz_pjrt_executable **out_executable);
 // The interned sharding of each output of a partitioned executable.
 LZ_MUST_USE lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable,
-                                              int output_count, const lz_sharding **out_shardings);
+                                              int device_count, int output_count,
+                                              const lz_sharding **out_shardings);
 LZ_MUST_USE lz_status lz_executable_memory(lz_client *client, lz_pjrt_executable *executable,
                                            lz_program_memory *out_memory);
 // Starts a run. PJRT checks only the inputs' sizes, so their types must be right. Donated inputs are

@@ -98,6 +98,7 @@ void lz_executable_release(lz_client *client, lz_pjrt_executable *executable) {
 // so once it is loaded it halts a core, unless that place is the first chip's.
 bool lz_client_can_reload(const lz_client *client, const lz_device_assignment *assignment) {
   int all = client->process_count ? client->process_count : client->device_count;
+  if (client->cluster.count) all = client->cluster.count;
   return !lz_client_is_tpu(client) || assignment->count == 0 || assignment->count == all;
 }
 

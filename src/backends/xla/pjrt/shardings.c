@@ -90,8 +90,8 @@ static lz_status read_outputs(const PJRT_Program *program, int device_count, int
   return found == count ? NULL : fail_unknown();
 }
 
-lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable, int output_count,
-                                  const lz_sharding **out_shardings) {
+lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executable, int device_count,
+                                  int output_count, const lz_sharding **out_shardings) {
   LZ_PJRT_ARGS(PJRT_LoadedExecutable_GetExecutable_Args, get);
   LZ_PJRT_ARGS(PJRT_Executable_OptimizedProgram_Args, optimized);
   LZ_PJRT_ARGS(PJRT_Executable_Destroy_Args, destroy);
@@ -106,7 +106,7 @@ lz_status lz_executable_shardings(lz_client *client, lz_pjrt_executable *executa
     program->code = lz_alloc(program->code_size);
     status = LZ_PJRT_CALL(client, PJRT_Executable_OptimizedProgram, optimized);
   }
-  if (!status) status = read_outputs(program, client->device_count, output_count, out_shardings);
+  if (!status) status = read_outputs(program, device_count, output_count, out_shardings);
   free(program->code);
   lz_status_release(LZ_PJRT_CALL(client, PJRT_Executable_Destroy, destroy));
   return status;

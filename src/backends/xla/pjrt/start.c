@@ -122,11 +122,18 @@ static lz_status find_devices(lz_client *client) {
   LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_Devices, all));
   snprintf(client->platform, sizeof(client->platform), "%.*s", (int)name->platform_name_size,
            name->platform_name);
-  client->devices = own->addressable_devices;
   client->device_count = (int)lz_min64((int64_t)own->num_addressable_devices, LZ_MAX_DEVICES);
   int id = 0, process = 0;
-  for (int i = 0; i < client->device_count; i++)
-    LZ_TRY(identify(client, client->devices[i], &client->device_ids[i], &process));
+  for (int i = 0; i < client->device_count; i++) {
+    LZ_TRY(identify(client, own->addressable_devices[i], &id, &process));
+    int at = i;
+    for (; at > 0 && client->device_ids[at - 1] > id; at--) {
+      client->devices[at] = client->devices[at - 1];
+      client->device_ids[at] = client->device_ids[at - 1];
+    }
+    client->devices[at] = own->addressable_devices[i];
+    client->device_ids[at] = id;
+  }
   for (size_t i = 0; client->process_count && i < all->num_devices; i++) {
     LZ_TRY(identify(client, all->devices[i], &id, &process));
     if (process >= 0 && process < client->process_count) client->process_device_ids[process] = id;

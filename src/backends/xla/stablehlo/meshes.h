@@ -1,5 +1,6 @@
 // Shardy splits a dimension along named axes of a mesh, and propagates shardings only within one mesh. An
-// lz_sharding has no mesh, so this finds as few as can describe all those of a program. Axes have prime sizes.
+// lz_sharding has no mesh, so this finds as few as can describe all those of a program. Axes have prime
+// sizes.
 #ifndef LZ_BACKENDS_XLA_STABLEHLO_MESHES_H_
 #define LZ_BACKENDS_XLA_STABLEHLO_MESHES_H_
 

@@ -179,7 +179,7 @@ static void write_boundary_attrs(lz_writer *writer, int aliased_output, bool has
 }
 
 static void write_signature(lz_writer *writer, const lz_program *program, const lz_ssa *arguments,
- const lz_ssa *results) {
+                            const lz_ssa *results) {
   // For each parameter, 1 + the output that takes its buffer.
   int *aliased_outputs = lz_alloc((size_t)program->parameters.count * sizeof(int));
   for (int i = 0; i < program->outputs.count; i++) {
@@ -221,9 +221,11 @@ lz_status lz_program_print(const lz_program *program, lz_target target, char **o
     arguments[i] = lz_ssa_at_boundary(&writer, parameter, parameter->node->sharding);
   }
   for (int i = 0; i < output_count; i++)
-    results[i] = lz_ssa_at_boundary(&writer, program->outputs.items[i].value, program->outputs.items[i].sharding);
+    results[i] =
+        lz_ssa_at_boundary(&writer, program->outputs.items[i].value, program->outputs.items[i].sharding);
   write_signature(&writer, program, arguments, results);
-  for (int i = 0; i < parameter_count; i++) lz_write_entry(&writer, program->parameters.items[i], arguments[i]);
+  for (int i = 0; i < parameter_count; i++)
+    lz_write_entry(&writer, program->parameters.items[i], arguments[i]);
   for (int i = 0; i < graph->nodes.count; i++) write_node(&writer, graph->nodes.items[i], &values);
   for (int i = 0; i < output_count; i++) lz_write_exit(&writer, &program->outputs.items[i], results[i]);
   lz_write_op(&writer, &(lz_hlo_op){"func.return", results, output_count});

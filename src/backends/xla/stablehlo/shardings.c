@@ -83,7 +83,8 @@ void lz_write_exit(lz_writer *writer, const lz_program_output *output, lz_ssa re
   lz_ssa split = lz_ssa_new(writer, result.type.dtype, shape);
   lz_write_constraint(writer, split, lz_ssa_of(output->value), output->sharding, 0);
   lz_padding padding[LZ_MAX_RANK];
-  for (int i = 0; i < shape.rank; i++) padding[i] = (lz_padding){.high = result.type.shape.dims[i] - shape.dims[i]};
+  for (int i = 0; i < shape.rank; i++)
+    padding[i] = (lz_padding){.high = result.type.shape.dims[i] - shape.dims[i]};
   lz_ssa zero = lz_ssa_new(writer, result.type.dtype, LZ_SCALAR_SHAPE);
   lz_write_constant(writer, zero, (lz_bits){0});
   lz_write_pad(writer, result, split, zero, padding);
