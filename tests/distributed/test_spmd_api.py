@@ -21,7 +21,7 @@ import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
 import torch_xla.experimental.dynamo_mark_sharding
 from lazuli.patches import compiler
-from torch_xla.distributed.spmd import _batches, debugging
+from torch_xla.distributed.spmd import debugging
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.backends("xla")]
@@ -205,21 +205,6 @@ def check_a_minibatch_in_one_process():
     assert torch.equal(x.cpu(), batch) and (spec_of(x), spec_of(y)) == ("{devices=[2,2]1,3,0,2}", WHOLE)
     with pytest.raises(RuntimeError, match=r"shape \[5, 5\] is to be cut in 2"):
         list(pl.MpDeviceLoader([batch[:5]], "xla", input_sharding=spec))
-
-
-def check_a_minibatch_as_the_second_of_two_processes():
-    mesh, batch, written = xs.Mesh([0, 3, 1, 2], (4, 1)), (torch.randn(6, 5), torch.arange(6)), []
-    with mock.patch.multiple(
-        _batches,
-        local_devices=lambda: [2, 3],
-        process_of=lambda device: device // 2,
-        write_shards=lambda tensor, sharding, parts: written.append(parts),
-    ):
-        x, y = xm.send_cpu_data_to_device(batch, "xla", xs.ShardingSpec(mesh, (0, None), minibatch=True))
-        with pytest.raises(ValueError, match="gives the same rows to several"):
-            xs.ShardingSpec(mesh, (None, 0), minibatch=True).upload(batch[0])
-    assert (x.shape, y.shape) == ((12, 5), (12,))
-    expect_close(written, [{3: rows[:3], 2: rows[3:]} for rows in batch])
 
 
 # ---- Compiling ----

@@ -2,6 +2,7 @@
 
 import io
 import os
+import tempfile
 import warnings
 
 import pytest
@@ -16,6 +17,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
 import torch_xla.distributed.xla_backend
+import torch_xla.experimental.distributed_checkpoint as xc
 import torch_xla.runtime as xr
 from lazuli import RankError, sharding
 from lazuli.sharding import Sharding
@@ -114,6 +116,49 @@ def check_one_process_saves_what_all_gather():
     xm.save({"weight": split(host)}, file, global_master=True)
     assert [size > 0 for size in of_both(file.tell())] == [True, False]
     assert xr.process_index() or torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], host)
+
+
+def check_each_process_loads_its_rows_of_a_batch():
+    grid, own = xs.HybridMesh((1, 2), (2, 1), ("data", "model")), xr.process_index()
+    assert grid.get_logical_mesh()[own].tolist() == sharding.local_devices()
+    whole = torch.arange(18.0).view(6, 3), torch.arange(6)
+    spec = xs.ShardingSpec(grid, ("data", "model"), minibatch=True)
+    (batch,) = pl.MpDeviceLoader([[rows.chunk(2)[own] for rows in whole]], "xla", input_sharding=spec)
+    torch.testing.assert_close(batch, whole, check_device=False)
+    marked = xs.wrap_as_sharded_tensor(batch[0])
+    shards = marked.local_shards
+    assert [shard.indices[0].start for shard in shards] == [3 * own] * 2
+    for shard in shards:
+        shard.data.neg_()
+    marked.load_local_shards_(shards)
+    assert torch.equal(marked.cpu(), -whole[0])
+    with pytest.raises(ValueError, match="gives the same rows to several"):
+        xs.ShardingSpec(grid, ("model", None), minibatch=True).upload(whole[0])
+
+
+def check_a_checkpoint_of_both_processes():
+    def state(host, spec):
+        def part(values):
+            return xs.ShardingSpec(mesh(), spec).upload(values)
+
+        return {
+            "weight": part(host),
+            "one element": part(host[:1, :1]),
+            "pending": part(host) * 2,
+            "views": [part(host)[2:].t(), part(host).view(-1), host.to("xla")[1:]],
+            "whole": host.to("xla"),
+            "filled": torch.full((3,), host[0, 1].item(), device="xla"),
+        }
+
+    host = torch.arange(21.0).view(7, 3) + 1
+    with tempfile.TemporaryDirectory() as own:
+        manager = xc.CheckpointManager(of_both(own)[0], 1)
+        manager.save(0, state(host, ("data", "model")))
+        manager.save_async(1, state(host, ("model", None)))
+        for step in 0, 1:
+            manager.restore(step, loaded := state(host * 0, (None, ("model", "data"))))
+            torch.testing.assert_close(loaded, state(host, (None, None)))
+        dist.barrier()
 
 
 def check_a_bad_index_in_one_process_is_raised_in_both_at_one_line():

@@ -15,13 +15,14 @@ _Attributes = dict[str, Any]
 
 
 def _slices(attributes: list[_Attributes], count: int) -> list[list[int]]:
-    """The devices of each slice. Devices that are all of one slice are dealt out in order, so by process."""
+    """The devices of each slice. Devices that are all of one slice are dealt out by process."""
     found: dict[int, list[int]] = {}
     for device, own in enumerate(attributes):
         found.setdefault(own.get("slice_index", 0), []).append(device)
     size = len(attributes) // count
     if len(found) == 1:
-        return [list(range(start, start + size)) for start in range(0, len(attributes), size)]
+        ordered = sorted(range(len(attributes)), key=lambda at: attributes[at].get("process_index", 0))
+        return [ordered[start : start + size] for start in range(0, len(ordered), size)]
     slices = [found[index] for index in sorted(found)]
     if [len(devices) for devices in slices] != [size] * count:
         raise MeshError(
