@@ -50,3 +50,25 @@ def test_on_two_hosts(hosts, name):
 
 def test_both_hosts_end_well(hosts):
     assert [status for _, status in hosts] == [0, 0], hosts
+
+
+PER_CHIP = """
+import torch, torch_xla, torch_xla.distributed.spmd as xs, torch_xla.runtime as xr
+from lazuli import sharding
+
+def main(rank):
+    xr.use_spmd()
+    host = torch.arange(6.0)
+    split = xs.mark_sharding(host.to("xla"), xs.get_1d_mesh(), (0,)).global_tensor
+    assert [sharding.process_of(device) for device in sharding.local_devices()] == [rank]
+    assert xr.global_runtime_device_count() == 2 and torch.equal(split.cumsum(0).cpu(), host.cumsum(0))
+
+torch_xla.launch(main, start_method="fork")
+"""
+
+
+@pytest.mark.jobs
+def test_a_process_for_each_chip(tmp_path):
+    run = jobs.run_script("-c", PER_CHIP, **mock_tpu.host_variables(tmp_path, 2))
+    assert run.returncode == 0, run.stderr[-6000:]
+    assert len(list(tmp_path.glob("joined-*"))) == 2

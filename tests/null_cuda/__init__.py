@@ -29,7 +29,12 @@ NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo
 _SOURCES = Path(__file__).parent
 _DRIVER, _RUNTIME, _NVML = "libcuda.so.1", "libcudart.so.13", "libnvidia-ml.so.1"
 # With their sources. They lie in a folder of their own, so that a process can have the real ones.
-_MATH = {"libcudnn.so.9": "cudnn.c", "libcublasLt.so.13": "cublas.c", "libcublas.so.13": "cublas.c"}
+_MATH = {
+    "libcudnn.so.9": "cudnn.c",
+    "libcublasLt.so.13": "cublas.c",
+    "libcublas.so.13": "cublas.c",
+    "libnccl.so.2": "nccl.c",
+}
 
 _DEVICE_FILES = """import pathlib, lazuli._cuda
 lazuli._cuda._DEVICE_FILES = pathlib.Path(__file__).parent
@@ -46,7 +51,7 @@ def _link(library, sources, others=(), flags=()):
     bodies = [f'__attribute__((weak)) int {name}(void) {{ return null_enter("{name}"); }}' for name in others]
     rest.write_text("\n".join(["int null_enter(const char *);", *bodies, ""]))
     command = ["cc", "-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE", f"-Wl,-soname,{library.name}"]
-    command += [f"-isystem{wheels() / wheel / 'include'}" for wheel in ("cu13", "cudnn")]
+    command += [f"-isystem{wheels() / wheel / 'include'}" for wheel in ("cu13", "cudnn", "nccl")]
     subprocess.run(
         [*command, *(_SOURCES / name for name in sources), rest, *flags, "-o", library], check=True
     )
@@ -57,7 +62,9 @@ def _replace(library, source, driver):
     (real,) = wheels().glob(f"*/lib/{library.name}")
     listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", real], text=True)
     (versions := library.with_suffix(".map")).write_text(f"{library.name} {{ global: *; }};\n")
-    _link(library, [source], re.findall(r" T (\w+)", listing), [driver, f"-Wl,--version-script={versions}"])
+    _link(
+        library, [source], re.findall(r" [TW] (\w+)", listing), [driver, f"-Wl,--version-script={versions}"]
+    )
 
 
 def build(folder):
@@ -110,7 +117,7 @@ def _math():
 
 
 def host_variables(gpus=1, **options):
-    """As `variables`, for a whole program: cuDNN and cuBLAS are stand-ins too, and Lazuli counts the GPUs."""
+    """As `variables`, for a whole program: cuDNN, cuBLAS and NCCL are stand-ins too, and Lazuli counts GPUs."""
     host = folder() / f"host-{gpus}"
     host.mkdir(exist_ok=True)
     for gpu in range(gpus):
@@ -134,3 +141,8 @@ def calls(function):
 def copied_bytes():
     within, down, up, _ = (ctypes.c_long * 4).in_dll(ctypes.CDLL(_DRIVER), "null_copied")
     return {"up": up, "down": down, "within": within}
+
+
+def communicator():
+    """Of NCCL's latest: its size, this process's rank, and the id of the process that founded it."""
+    return tuple((ctypes.c_int * 3).in_dll(ctypes.CDLL("libnccl.so.2"), "null_communicator"))
