@@ -1,4 +1,4 @@
-"""Has `torch.distributed.checkpoint` bring one xla tensor at a time to the host."""
+"""Has `torch.distributed.checkpoint` bring one xla tensor at a time to the host, and find xla's shards."""
 
 import mmap
 from collections.abc import Callable
@@ -51,5 +51,20 @@ def _patch_writer(module: Any) -> None:
     registry.around(module, "_write_item")(_write_item)
 
 
+def _patch_sharded_tensor(module: Any) -> None:
+    operators, getter = module._SHARDED_OPS, vars(torch._C.TensorBase)["device"].__get__
+    find_device = operators[getter]
+
+    def device(types: Any, args: Any, kwargs: Any, group: Any) -> Any:
+        """A rank that holds no shard would be told CUDA's."""
+        if not args[0].local_shards() and group is not None and group._get_backend_name() == "xla":
+            return torch.device("xla", 0)
+        return find_device(types, args, kwargs, group)
+
+    operators[getter] = device
+    registry.patched.add("ShardedTensor.device")
+
+
 def install() -> None:
+    after_import("torch.distributed._shard.sharded_tensor", _patch_sharded_tensor)
     after_import("torch.distributed.checkpoint.filesystem", _patch_writer)

@@ -13,6 +13,7 @@ from lazuli.patches import registry
 from lazuli.patches.imports import after_import
 from lazuli.ranks import place
 from torch_xla import _transfer
+from torch_xla._collectives import IS_SHARD
 from torch_xla._hugging_face import torch_fsdp
 from torch_xla._save import save
 from torch_xla.distributed.fsdp import _parts, _plain
@@ -23,7 +24,8 @@ def _clip_grad_norm(
     clip: Callable[..., Any], self: Any, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
 ) -> Any:
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not any(map(_parts.is_part, parameters)):
+    # With ACCELERATE_USE_FSDP it would call a method that the wrapper for SPMD lacks.
+    if not any(hasattr(each, IS_SHARD) for each in parameters):
         return clip(self, parameters, max_norm, norm_type)
     clip(self, [], max_norm, norm_type)  # Averages the gradients of whole parameters, and unscales all.
     return _parts.clip_grad_norm_(parameters, max_norm, norm_type)

@@ -79,6 +79,12 @@ def _find_accelerator(find: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return ("xla", torch.get_device_module("xla")) if uses_xla else find(*args, **kwargs)
 
 
+def _identify(identify: Callable[[Any], int], parameter: Any) -> int:
+    """By their address, a rank's empty shards would all be one parameter to the optimizer."""
+    is_on_xla = getattr(getattr(parameter, "_local_tensor", None), "is_xla", False)
+    return id(parameter) if is_on_xla else identify(parameter)
+
+
 def _load_optimizer(
     load: Callable[..., Any], plugin: Any, accelerator: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -102,6 +108,8 @@ def patch_accelerate(module: Any) -> None:
     registry.around(module.Accelerator, "prepare")(_prepare)
     registry.around(module.Accelerator, "prepare_model")(_prepare)
     registry.around(module, "load_fsdp_optimizer")(_load_optimizer)
+    if hasattr(module, "_get_parameter_id"):
+        registry.around(module, "_get_parameter_id")(_identify)
     if hasattr(dataclasses, "get_torch_accelerator_backend"):
         registry.around(dataclasses, "get_torch_accelerator_backend")(_find_accelerator)
 
