@@ -319,6 +319,9 @@ void register_tensors(torch::Library &ops) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_shallow_copy));
   }
   ops.def("stablehlo", &print_stablehlo);
+  ops.def("barrier", [](at::TensorList tensors) {
+    check(lz_tensors_barrier(core_tensors(tensors).data(), static_cast<int>(tensors.size())));
+  });
   ops.def("is_poisoned",
           [](const at::Tensor &tensor) { return lz_storage_is_poisoned(core_storage(tensor.storage())); });
   ops.def("clone_storage", &clone_storage);

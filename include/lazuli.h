@@ -305,6 +305,10 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_lend_to_host(const lz_tensor *tensor, con
 LZ_API LZ_MUST_USE lz_status lz_tensor_borrow_from_host(const lz_tensor *tensor, const void *address,
                                                         void (*give_back)(void *context), void *context);
 
+// Has XLA compute all of these pending tensors before anything that reads one. Changes no value. The executor
+// keeps to the recorded order anyway.
+LZ_API LZ_MUST_USE lz_status lz_tensors_barrier(const lz_tensor *tensors, int count);
+
 typedef enum lz_target {
   LZ_TARGET_PORTABLE,   // Plain StableHLO, for any plugin.
   LZ_TARGET_TUNED_CPU,  // No StableHLO, but the executor's instructions, one on each line.

@@ -102,6 +102,11 @@ def finish() -> None:
     _native.call("finish")
 
 
+def barrier(tensors: Iterable[torch.Tensor]) -> None:
+    """Has XLA compute all of the tensors before anything that reads one."""
+    _native.call("barrier", list(tensors))
+
+
 def step_count() -> int:
     """How many steps have ended, for any reason, on all devices."""
     return int(_native.core().lz_runtime_step_count())

@@ -172,8 +172,8 @@ extern const lz_prim_info lz_prims[LZ_PRIM_COUNT];
 // BROADCAST: where each operand dimension goes. TRANSPOSE: the permutation. REVERSE: lz_axes.
 // SHARD: the lz_axes that XLA may split further. MUL, DIV: none, or one word if made by lz_fusible.
 // MATMUL: none, or for the tuned kernel, which then must take it, the `part_depth` of an lz_gemm.
-// BARRIER: none. Its results are its operands. Only XLA's passes make one, so no other backend sees it. The
-// same goes for these two:
+// BARRIER: none. Its results are its operands. It is made only for XLA, so no other backend sees it. The same
+// goes for these two:
 // SUM_HALVES: the lz_axes to sum over. Each half of its 64-bit words is a float32, and is summed apart.
 // ROW_MAJOR: none. Its result is its operand, which XLA must lay out so.
 // KERNEL: which of the CPU's kernels, and then its parameters.

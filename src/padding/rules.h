@@ -23,6 +23,7 @@ typedef struct lz_padding_call {
   X(RANDOM_BITS, random_bits) \
   X(BITCAST, bitcast) \
   X(RESHAPE, reshape) \
+  X(BARRIER, barrier) \
   X(BROADCAST, broadcast) \
   X(REVERSE, reverse) \
   X(CONCAT, concat) \

@@ -156,3 +156,19 @@ void lz_concat_padded(lz_padding_call *call) {
     call->out->value = last_changing == 0 ? append(call, dim) : join_and_take(call, dim);
   }
 }
+
+void lz_barrier_padded(lz_padding_call *call) {
+  const int count = call->node->operand_count;
+  lz_value *operands = lz_arena_alloc(&call->graph->arena, (size_t)count * sizeof(lz_value));
+  lz_type *types = lz_arena_alloc(&call->graph->arena, (size_t)count * sizeof(lz_type));
+  for (int i = 0; i < count; i++) {
+    operands[i] = call->in[i].value;
+    types[i] = *operands[i]->type;
+  }
+  lz_value results = lz_graph_add(
+      call->graph, &(lz_node_spec){LZ_BARRIER, operands, count, .types = types, .type_count = count});
+  for (int i = 0; i < count; i++) {
+    call->out[i] = call->in[i];
+    if (!call->graph->error) call->out[i].value = results + i;
+  }
+}

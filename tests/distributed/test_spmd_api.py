@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import re
 import sys
 from functools import partial
 from unittest import mock
@@ -298,6 +299,22 @@ def check_training_fsdp_in_one_graph():
     assert spec_of(twin.down.weight) == COLUMNS
     with pytest.raises(TypeError, match="needs a module"):
         xs.apply_backward_optimization_barrier(twin.down.weight)
+
+
+def check_a_backward_barrier_changes_no_gradient_at_any_length():
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+    twin = copy.deepcopy(net).to("xla")
+    xs.mark_sharding(twin[2].weight, xs.get_1d_mesh(), (0, None))
+    xs.apply_backward_optimization_barrier(twin[2])
+    met.clear_all()
+    for length in range(3, 11):
+        for model in (net, twin):
+            model.zero_grad()
+            model(torch.linspace(-1, 1, 4 * length).view(-1, 4).to(model[0].bias.device)).mean().backward()
+        text = torch_xla._XLAC._get_xla_tensors_hlo([twin[0].weight.grad])
+        assert re.search(r"optimization_barrier.*8x8xf32", text), text
+        expect_close([p.grad for p in twin.parameters()], [p.grad for p in net.parameters()])
+    assert met.counter_value("PaddedStep") >= 5
 
 
 MODULE = sys.modules[__name__]

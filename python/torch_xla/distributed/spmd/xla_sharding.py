@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from lazuli import runtime
+from lazuli._untraced import untraced
 from torch_xla._devices import Device, resolve
 from torch_xla.distributed.spmd._batches import spans_processes, upload_minibatch
 from torch_xla.distributed.spmd._hybrid_mesh import HybridMesh as HybridMesh
@@ -56,14 +58,17 @@ def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Pa
     return result
 
 
-def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
-    """Leaves the module as it is.
+@untraced
+def _finish_gradients(module: torch.nn.Module, grad_input: Any, _grad_output: Any) -> None:
+    gradients = [*grad_input, *(parameter.grad for parameter in module.parameters())]
+    runtime.barrier(gradient for gradient in gradients if getattr(gradient, "is_xla", False))
 
-    A pass puts a barrier before each checkpoint's recomputation, with or without this call, which keeps it
-    behind the gradients of later layers. XLA orders the rest of a backward pass as it sees fit.
-    """
+
+def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
+    """Has XLA compute the module's gradients before it goes on to earlier layers, and so free its inputs."""
     if not isinstance(m, torch.nn.Module):
         raise TypeError(f"apply_backward_optimization_barrier needs a module, not a {type(m).__name__}")
+    m.register_full_backward_hook(_finish_gradients)
 
 
 @dataclasses.dataclass

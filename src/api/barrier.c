@@ -1,0 +1,43 @@
+// lz_tensors_barrier of lazuli.h.
+#include <stdlib.h>
+
+#include "api/tensors.h"
+
+static void add_barrier(lz_recording *recording, const lz_tensor *tensors, int count) {
+  LZ_LIST(lz_storage *) storages = {0};
+  LZ_LIST(lz_value) values = {0};
+  LZ_LIST(lz_type) types = {0};
+  const uint64_t mark = ++recording->last_mark;
+  for (int i = 0; i < count; i++) {
+    lz_storage *storage = tensors[i].storage;
+    if (storage->mark == mark || storage->base.kind != LZ_REGION_PENDING) continue;
+    storage->mark = mark;
+    LZ_PUSH(storages, storage);
+    LZ_PUSH(values, storage->base.value);
+    LZ_PUSH(types, *storage->base.value->type);
+  }
+  const lz_node_spec spec = {LZ_BARRIER, values.items, values.count, .types = types.items,
+                             .type_count = types.count};
+  lz_value results = values.count ? lz_graph_add(&recording->graph, &spec) : NULL;
+  for (int i = 0; i < storages.count && !recording->graph.error; i++)
+    storages.items[i]->base.value = results + i;
+  free((void *)storages.items);
+  free((void *)values.items);
+  free(types.items);
+}
+
+lz_status lz_tensors_barrier(const lz_tensor *tensors, int count) {
+  lz_device *device = NULL;
+  if (count == 0) return NULL;
+  LZ_TRY(lz_device_of(tensors->storage, &device));
+  LZ_TRY(lz_device_begin_op(device, LZ_BARRIER));
+  lz_recording *recording = &device->recording;
+  lz_status status = lz_check_tensors(device, tensors, count);
+  // A capture may be replayed on the executor.
+  if (!status && !recording->is_capture && recording->backend->compile_is_slow) {
+    add_barrier(recording, tensors, count);
+    status = lz_graph_take_error(&recording->graph);
+  }
+  lz_device_end_op(device, "optimization_barrier", LZ_FORM_FUNCTIONAL);
+  return status;
+}
