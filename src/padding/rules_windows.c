@@ -63,12 +63,27 @@ void lz_conv_grad_input_padded(lz_padding_call *call) {
   lz_emit(call, NULL, &shape);
 }
 
+// With a stride, the true windows may stop short of an image's end. What lies beyond them counts as padding,
+// since a later window would multiply an infinity there by its zero.
+static void drop_unread(lz_padded *x, int dim, lz_slide slide, const lz_extent *windows) {
+  const lz_extent *own = x->extents[dim];
+  if (slide.stride == 1 || lz_extent_is_fixed(own)) return;
+  lz_value count = lz_extent_length(windows);
+  const int64_t first_end = (slide.size - 1) * slide.dilation + 1 - slide.pad_low;
+  lz_value end = lz_add(lz_mul(count, lz_const_like(count, (double)slide.stride)),
+                        lz_const_like(count, (double)(first_end - slide.stride)));
+  x->extents[dim] = lz_extent_create(own->size, own->capacity, lz_min(end, lz_extent_length(own)));
+}
+
 void lz_conv_grad_weight_padded(lz_padding_call *call) {
   lz_padded *x = call->in, *grad = call->in + 1;
   lz_give_exact(call, 0, LZ_ALL_AXES);
   lz_padded_pack(x, kSpatial);
-  for (int dim = kFirstSpatialDim; dim < lz_rank(x->value); dim++)
-    fit_to_input(grad, dim, conv_slide(call, call->node->results, dim), x->extents[dim]);
+  for (int dim = kFirstSpatialDim; dim < lz_rank(x->value); dim++) {
+    const lz_slide slide = conv_slide(call, call->node->results, dim);
+    fit_to_input(grad, dim, slide, x->extents[dim]);
+    drop_unread(x, dim, slide, grad->extents[dim]);
+  }
   for (int i = 0; i < 2; i++) {
     lz_need_exact(call, &call->in[i], lz_axis(kChannelDim));
     lz_padded_fill(&call->in[i], LZ_ALL_AXES, LZ_ZERO);

@@ -222,3 +222,16 @@ def test_random_numbers_are_those_of_the_exact_sizes(draw):
     padded_steps = count("PaddedStep")
     torch.testing.assert_close(draws(), exact)
     assert count("PaddedStep") == padded_steps + 2
+
+
+def test_an_infinity_that_no_window_reads_leaves_a_weight_gradient_finite():
+    padded_steps = count("PaddedStep")
+    for side in (8, 12, 10, 14):
+        image, weight = randn(2, 3, side, side), randn(4, 3, 3, 3)
+        image[..., -1], image[..., -1, :] = torch.inf, torch.nan
+        gradients = []
+        for device in ("cpu", "xla"):
+            placed = weight.to(device).detach().requires_grad_()
+            gradients += torch.autograd.grad(F.conv2d(image.to(device), placed, stride=2).sum(), placed)
+        torch.testing.assert_close(gradients[1].cpu(), gradients[0])
+    assert count("PaddedStep") > padded_steps

@@ -68,6 +68,17 @@ def _patch_default_mesh(module: Any) -> None:
     registry.around(module, "init_device_mesh")(_make_default_mesh)
 
 
+def _initialize_fsdp(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A bare number would mean a CUDA device. A rank has one device, whatever its number on the host."""
+    if isinstance(kwargs.get("device_id"), int) and dist.is_initialized() and dist.get_backend() == "xla":
+        kwargs["device_id"] = torch.device("xla", runtime.current_device())
+    initialize(*args, **kwargs)
+
+
+def _patch_fsdp(module: Any) -> None:
+    registry.around(module.FullyShardedDataParallel, "__init__")(_initialize_fsdp)
+
+
 def _add_fsdp_kernels(module: Any) -> None:
     """Older releases register these composites only for a list of devices."""
     for name in ("all_gather_copy_in", "split_with_sizes_copy", "chunk_cat"):
@@ -79,5 +90,6 @@ def _add_fsdp_kernels(module: Any) -> None:
 def install() -> None:
     after_import("torch.distributed.device_mesh", _patch_meshes)
     after_import("torch.distributed.tensor._api", _patch_dtensor)
+    after_import("torch.distributed.fsdp.fully_sharded_data_parallel", _patch_fsdp)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_init", _patch_default_mesh)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_collectives", _add_fsdp_kernels)

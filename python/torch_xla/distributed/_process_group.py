@@ -105,6 +105,9 @@ class ProcessGroupXla(dist.ProcessGroup):
             name=self.getBackendName, supports_coalescing=False, supports_splitting=False
         )
 
+    def _start_coalescing(self, device: torch.device) -> None:
+        raise NotImplementedError("the xla backend coalesces only without a `device`")
+
     # ---- What the collectives share ----
 
     def _describe(self, name: str, tensors: Sequence[Tensor] = (), **options: Any) -> Call:
@@ -238,6 +241,12 @@ class ProcessGroupXla(dist.ProcessGroup):
         return self._start(
             call, _GATHER, inputs, targets, opts, (lambda rows: _fill(targets, rows[0])) if targets else _drop
         )
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
+        if self.rank() != opts.rootRank:
+            return self.gather([], [input], opts)
+        _check_count("gather", output, input, self.size())
+        return self.gather([list(output.data.view(self.size(), *input.shape))], [input], opts)
 
     @untraced
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:  # type: ignore[override]

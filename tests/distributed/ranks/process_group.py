@@ -80,6 +80,28 @@ def check_uneven_all_to_all():
     assert received.tolist() == [other + 0.5 for other in ranks for _ in range(rank)]
 
 
+def check_uneven_gather_integer_mean_and_scaled_sum():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    parts, counts, ones = (
+        [empty(other) for other in range(size)],
+        torch.tensor([2**40 + 1]).to("xla"),
+        empty(2),
+    )
+    dist.all_gather(parts, torch.full([rank], rank + 0.5).to("xla"))
+    (
+        dist.all_reduce(counts, dist.ReduceOp.AVG),
+        dist.all_reduce(ones.fill_(1), dist._make_nccl_premul_sum(0.5)),
+    )
+    assert [part.tolist() for part in parts] == [[other + 0.5] * other for other in range(size)]
+    assert (counts.item(), ones.tolist()) == (2**40 + 1, [size / 2] * 2)
+    if hasattr(dist, "gather_single"):
+        whole = empty(size) if rank == 1 else None
+        dist.gather_single(empty(1).fill_(rank), whole, dst=1)
+        assert whole is None or whole.tolist() == list(range(size))
+    with pytest.raises(ValueError, match=r"\[5\] does not hold"):
+        dist.all_gather_into_tensor(empty(5), empty(2))
+
+
 def check_objects_subgroups_and_pairs():
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     found = [None] * (last + 1)

@@ -166,7 +166,7 @@ def check_fsdp_trains_as_one_cpu():
             wrapped = fsdp.FullyShardedDataParallel(
                 model,
                 auto_wrap_policy=policy,
-                device_id=torch.device("xla:0"),
+                device_id=dist.get_rank(),
                 sync_module_states=True,
                 **options,
             )
@@ -188,6 +188,23 @@ def check_tensor_parallelism_trains_as_one_cpu():
     with no_fallback():
         model = jobs.train(in_parallel(line()), map(jobs.batch, range(jobs.STEPS)))
     jobs.assert_as_on_one_cpu(whole_state(model), make_mlp())
+
+
+def check_sequence_and_loss_parallelism_give_the_cpus_gradients():
+    def make_stack():
+        return jobs.fill(nn.Sequential(nn.Embedding(16, 8), nn.RMSNorm(8), nn.Linear(8, 16)))
+
+    plan = {
+        "0": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1": parallel.SequenceParallel(),
+        "2": parallel.ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+    }
+    model, whole = parallel.parallelize_module(make_stack().to("xla"), line(), plan), make_stack()
+    tokens = torch.arange(16).view(2, 8) * 7 % 16
+    F.cross_entropy(whole(tokens).flatten(0, 1), tokens.flatten()).backward()
+    with no_fallback(), parallel.loss_parallel():
+        F.cross_entropy(model(tokens.to("xla")).flatten(0, 1), tokens.flatten().to("xla")).backward()
+    same([p.grad.full_tensor() for p in model.parameters()], [p.grad for p in whole.parameters()])
 
 
 def check_two_dimensions_train_as_one_cpu_also_compiled():
