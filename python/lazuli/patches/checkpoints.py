@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
@@ -51,13 +52,28 @@ def _patch_writer(module: Any) -> None:
     registry.around(module, "_write_item")(_write_item)
 
 
+def _is_held_by_other_xla_ranks(value: Any) -> bool:
+    is_sharded = type(value).__name__ == "ShardedTensor"
+    return is_sharded and not value.local_shards() and value._process_group._get_backend_name() == "xla"
+
+
+def _patch_planner(module: Any) -> None:
+    @registry.around(module.DefaultLoadPlanner, "create_local_plan")
+    def plan(create: Callable[[Any], Any], self: Any) -> Any:
+        """A rank that holds none of a tensor would take the checkpoint for one of torch 2.3's."""
+        if not any(map(_is_held_by_other_xla_ranks, tree_leaves(getattr(self, "original_state_dict", None)))):
+            return create(self)
+        is_strict = not self.allow_partial_load
+        return module.create_default_local_load_plan(self.state_dict, self.metadata, is_strict)
+
+
 def _patch_sharded_tensor(module: Any) -> None:
     operators, getter = module._SHARDED_OPS, vars(torch._C.TensorBase)["device"].__get__
     find_device = operators[getter]
 
     def device(types: Any, args: Any, kwargs: Any, group: Any) -> Any:
         """A rank that holds no shard would be told CUDA's."""
-        if not args[0].local_shards() and group is not None and group._get_backend_name() == "xla":
+        if _is_held_by_other_xla_ranks(args[0]):
             return torch.device("xla", 0)
         return find_device(types, args, kwargs, group)
 
@@ -66,5 +82,6 @@ def _patch_sharded_tensor(module: Any) -> None:
 
 
 def install() -> None:
+    after_import("torch.distributed.checkpoint.default_planner", _patch_planner)
     after_import("torch.distributed._shard.sharded_tensor", _patch_sharded_tensor)
     after_import("torch.distributed.checkpoint.filesystem", _patch_writer)
