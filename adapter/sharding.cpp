@@ -17,6 +17,7 @@ lz_sharding core_sharding(c10::IntArrayRef parts, c10::IntArrayRef tile_of) {
 
 void shard(const at::Tensor &tensor, c10::IntArrayRef parts, c10::IntArrayRef tile_of) {
   const lz_sharding sharding = core_sharding(parts, tile_of);
+  follow_cuda_settings();  // It may be a step's first operator.
   check(lz_tensor_shard(core_tensors(tensor).data(), &sharding));
 }
 

@@ -16,8 +16,8 @@ import time
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -158,7 +158,9 @@ def compare(function, contenders, items, args):
     best = [min(seconds) for seconds in zip(*rounds, strict=True)]
     rates = [size * items / seconds for (_, size), seconds in zip(contenders, best, strict=True)]
     for (way, size), seconds, rate in zip(contenders, best, rates, strict=True):
-        print(f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  {rate:7.1f} a second  {rate / rates[0]:4.2f}")
+        print(
+            f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  {rate:7.1f} a second  {rate / rates[0]:4.2f}"
+        )
 
 
 def fail(rank, is_killed, moment):
@@ -195,7 +197,12 @@ def main():
         compare(train_resnet, [("xla", 1), *((way, args.ranks) for way in ways)], BATCH, args)
     if "llama" in args.parts:
         print("Llama, in tokens")
-        compare(train_llama, [("gloo, FSDP2", args.ranks), ("xla, FSDP2", args.ranks)], math.prod(LLAMA_ROWS), args)
+        compare(
+            train_llama,
+            [("gloo, FSDP2", args.ranks), ("xla, FSDP2", args.ranks)],
+            math.prod(LLAMA_ROWS),
+            args,
+        )
     if "memory" in args.parts:
         shares = run(hold_and_save, "xla", 4, 2)
         print(

@@ -28,9 +28,13 @@ ROWS = ("self_attn.o_proj", "mlp.down_proj")
 
 def parse():
     parser = options.make_parser(__doc__)
-    parser.add_argument("folder", type=Path, help="for the checkpoints and the model; all hosts must share it")
+    parser.add_argument(
+        "folder", type=Path, help="for the checkpoints and the model; all hosts must share it"
+    )
     parser.add_argument("--text", type=Path, help="a file to learn, if not Python's own help")
-    parser.add_argument("--tensor-parallel", type=options.positive, default=1, help="ranks that split a layer")
+    parser.add_argument(
+        "--tensor-parallel", type=options.positive, default=1, help="ranks that split a layer"
+    )
     parser.add_argument("--steps", type=options.positive, default=200, help="in all, with those resumed from")
     parser.add_argument("--save-every", type=options.positive, default=50, help="steps between checkpoints")
     parser.add_argument("--batch-size", type=options.positive, default=16, help="rows a step, over all ranks")
@@ -93,7 +97,9 @@ def resume(model, optimizer, folder):
         return 0
     state = state_of(model, optimizer, 0)
     dcp.load(state, checkpoint_id=found[0][-1])
-    states.set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    states.set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
     say(f"resumed after step {state['step']} on {dist.get_world_size()} ranks")
     return state["step"]
 

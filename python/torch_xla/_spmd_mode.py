@@ -2,6 +2,8 @@
 
 import os
 
+import torch
+
 import lazuli.runtime
 import lazuli.sharding
 from lazuli import _plugins
@@ -38,7 +40,9 @@ def is_spmd() -> bool:
 
 def settle_place() -> None:
     """For whoever asks about the job. XLA_USE_SPMD changes the answers before the runtime has started."""
-    if "XLA_USE_SPMD" in os.environ and not place.shares_device and not lazuli.runtime.is_started():
+    if "XLA_USE_SPMD" not in os.environ or place.shares_device or torch.compiler.is_compiling():
+        return
+    if not lazuli.runtime.is_started():
         spanning.prepare(_plugins.platform())
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing one device's part of a tensor. The `check_` functions run in a child with four devices."""
+"""Reading and writing one device's part of a tensor. The `check_` functions run on four devices."""
 
 import sys
 

@@ -117,7 +117,7 @@ def _math():
 
 
 def host_variables(gpus=1, **options):
-    """As `variables`, for a whole program: cuDNN, cuBLAS and NCCL are stand-ins too, and Lazuli counts GPUs."""
+    """As `variables`, for a whole program. It replaces cuDNN, cuBLAS and NCCL, and Lazuli counts GPUs."""
     host = folder() / f"host-{gpus}"
     host.mkdir(exist_ok=True)
     for gpu in range(gpus):

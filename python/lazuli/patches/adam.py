@@ -41,7 +41,9 @@ def _local_parts(lists: tuple[Tensors, ...]) -> tuple[Tensors, ...] | None:
     for first, *others in zip(*states, strict=True):
         if not all(hasattr(tensor, "_spec") for tensor in (first, *others)) or not first.is_xla:
             return None
-        is_split_alike = all((t.device_mesh, t.placements) == (first.device_mesh, first.placements) for t in others)
+        is_split_alike = all(
+            (t.device_mesh, t.placements) == (first.device_mesh, first.placements) for t in others
+        )
         if not is_split_alike or any(placement.is_partial() for placement in first.placements):
             return None
     return (*([tensor._local_tensor for tensor in tensors] for tensors in lists[:-1]), lists[-1])  # type: ignore[attr-defined]

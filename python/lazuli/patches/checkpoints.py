@@ -34,7 +34,9 @@ def _initialize_loader(
     initialize(self, resolve_on_host, *args, **kwargs)
 
 
-def _write_item(write: Callable[..., Any], transforms: Any, stream: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+def _write_item(
+    write: Callable[..., Any], transforms: Any, stream: Any, data: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The writer keeps every tensor until its file is closed, which only safetensors needs."""
     result = write(transforms, stream, data, *args, **kwargs)
     is_written = any(getattr(each, "name", None) == "TORCH_SAVE" for each in (*args, *kwargs.values()))

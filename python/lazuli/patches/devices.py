@@ -26,7 +26,12 @@ def _choose_implementation(
 ) -> tuple[bool, bool]:
     """Whether to use (fused, foreach). A foreach call takes no mixture of meshes, and the CPU's default does."""
     fused, foreach = choose(params, *args, **kwargs)
-    if foreach and params and getattr(params[0], "is_xla", False) and "torch.distributed.tensor" in sys.modules:
+    if (
+        foreach
+        and params
+        and getattr(params[0], "is_xla", False)
+        and "torch.distributed.tensor" in sys.modules
+    ):
         first = getattr(params[0], "device_mesh", None)
         foreach = all(getattr(parameter, "device_mesh", None) == first for parameter in params)
     return fused, foreach

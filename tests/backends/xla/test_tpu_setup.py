@@ -214,6 +214,17 @@ def test_a_job_that_does_not_fit_the_tpu_is_refused(host, given, sizes, message)
         variables.for_rank(0, *sizes)
 
 
+def test_spmd_needs_a_process_on_each_host_and_at_most_128_chips(host, monkeypatch):
+    host(4, **TWO_HOSTS)
+    assert variables.for_whole_host(2) == {}
+    with pytest.raises(RuntimeError, match="3 processes, one on each host, but the TPU has 2 hosts"):
+        variables.for_whole_host(3)
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(["name"] * 64))
+    monkeypatch.setenv("TPU_HOST_BOUNDS", "8,8,1")
+    with pytest.raises(NotImplementedError, match="at most 128 devices, but this TPU has 256"):
+        variables.for_whole_host(64)
+
+
 def test_one_process_cannot_span_hosts(host):
     host(4, **TWO_HOSTS)
     with pytest.raises(RuntimeError, match="one process cannot span them"):

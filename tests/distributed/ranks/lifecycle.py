@@ -156,7 +156,10 @@ def with_process_group(function):
 def check_ranks_that_wait_for_each_other_in_different_lanes_are_named():
     for function, message in [
         (lambda index, x: dist.recv(x, 1 - index), "src=1.*src=0"),
-        (lambda index, x: dist.all_reduce(x.cpu() if index else x), "rank 0: dist.all_reduce.*rank 1: dist.all_"),
+        (
+            lambda index, x: dist.all_reduce(x.cpu() if index else x),
+            "rank 0: dist.all_reduce.*rank 1: dist.all_",
+        ),
     ]:
         with pytest.raises(ProcessRaisedException, match=f"(?s)wait for each other.*{message}"):
             spawn(with_process_group(function), 2)
@@ -176,7 +179,12 @@ def check_a_call_that_nobody_waits_for_is_not_lost():
     ]:
         with pytest.raises(ProcessRaisedException, match=message):
             spawn(with_process_group(function), 2)
-    spawn(with_process_group(lambda index, x: (time.sleep(0.5), dist.recv(x, 0)) if index else dist.isend(x, 1)), 2)
+    spawn(
+        with_process_group(
+            lambda index, x: (time.sleep(0.5), dist.recv(x, 0)) if index else dist.isend(x, 1)
+        ),
+        2,
+    )
 
 
 def check_a_late_rank_is_waited_for():

@@ -52,7 +52,9 @@ def check_the_host_goes_on_before_the_others_have_called():
             works[0].wait(datetime.timedelta(milliseconds=10))
         (FOLDER / "went on").touch()
     assert all(work.wait() for work in works)
-    assert whole.tolist() == [2 * total() + 1] * len(whole) and works[0].result()[0].data_ptr() == x.data_ptr()
+    assert (
+        whole.tolist() == [2 * total() + 1] * len(whole) and works[0].result()[0].data_ptr() == x.data_ptr()
+    )
 
 
 def check_a_call_takes_its_tensor_as_it_was():
@@ -98,7 +100,9 @@ def check_every_rank_can_send_before_it_receives():
         works = dist.batch_isend_irecv(operations)
         dist.all_reduce(mine(1))
         assert all(work.wait() for work in works)
-        assert received.tolist() == [[n + 10 * ((rank - 1) % size) + tag for n in range(4)] for tag in range(2)]
+        assert received.tolist() == [
+            [n + 10 * ((rank - 1) % size) + tag for n in range(4)] for tag in range(2)
+        ]
 
 
 def check_a_receive_that_is_posted_early_is_no_deadlock():
@@ -117,7 +121,9 @@ def check_a_thread_exchanges_objects_while_the_device_reduces():
     found = [None] * dist.get_world_size()
     thread, sums = threading.Thread(target=gather), [mine(2) for _ in range(20)]
     thread.start(), list(map(dist.all_reduce, sums)), thread.join()
-    assert found == [(rank, 19) for rank in range(len(found))] and torch.stack(sums).unique().item() == total()
+    assert (
+        found == [(rank, 19) for rank in range(len(found))] and torch.stack(sums).unique().item() == total()
+    )
 
 
 def check_collectives_in_compiled_graphs():
@@ -133,7 +139,11 @@ def check_collectives_in_compiled_graphs():
 
     def use_dist(x, weight):
         whole, part = x.new_empty(size * 2, 3), torch.empty_like(x)
-        dist.all_reduce(x), dist.all_gather_into_tensor(whole, x + rank), dist.reduce_scatter_tensor(part, whole)
+        (
+            dist.all_reduce(x),
+            dist.all_gather_into_tensor(whole, x + rank),
+            dist.reduce_scatter_tensor(part, whole),
+        )
         return whole, part, (weight * part).sum()
 
     def results_of(form):
@@ -175,7 +185,9 @@ def check_a_bad_batch_on_one_rank_updates_no_ranks_weights():
 def check_a_disagreement_surfaces_at_the_wait_and_at_a_read():
     for use in (lambda work, x: work.wait(), lambda work, x: (x + 1).cpu()):
         x = mine(2 + (dist.get_rank() == 1))
-        with pytest.raises(lazuli.RankMismatchError, match=r"rank 1: dist.all_reduce\(float32\[3\].*overlap.py"):
+        with pytest.raises(
+            lazuli.RankMismatchError, match=r"rank 1: dist.all_reduce\(float32\[3\].*overlap.py"
+        ):
             use(dist.all_reduce(x, async_op=True), x)
     x = mine(2 + (dist.get_rank() == 1))
     with pytest.raises(lazuli.RankMismatchError):

@@ -39,6 +39,7 @@ static bool add_axis(lz_mesh *mesh, const axis *added) {
 
 // The digit of each device's tile that counts in steps of `unit`.
 static axis digit_of(const lz_sharding *sharding, int64_t unit, int size) {
+  LZ_INVARIANT(unit > 0);
   axis digit = {size};
   for (int device = 0; device < sharding->device_count; device++)
     digit.place_of[device] = (uint8_t)(sharding->tile_of[device] / unit % size);
