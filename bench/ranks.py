@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Time data-parallel training on ranks that have one core each, and how long a failure takes to end a job.
 
-Every rank trains on a batch of its own: the `resnet18` workload, and a small Llama under FSDP2. The contenders
-take turns, and each one's fastest round counts. Then four ranks shard a larger Llama, to see what each holds.
+Every rank trains on a batch of its own: the `resnet18` workload, and a small Llama under FSDP2. The
+contenders take turns, and each one's fastest round counts. Then four ranks shard a larger Llama, to see
+what each holds.
 """
 
 import argparse
@@ -159,7 +160,8 @@ def compare(function, contenders, items, args):
     rates = [size * items / seconds for (_, size), seconds in zip(contenders, best, strict=True)]
     for (way, size), seconds, rate in zip(contenders, best, rates, strict=True):
         print(
-            f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  {rate:7.1f} a second  {rate / rates[0]:4.2f}"
+            f"{way:22}{size} x 1 core  step {1e3 * seconds:7.1f} ms  "
+            f"{rate:7.1f} a second  {rate / rates[0]:4.2f}"
         )
 
 
@@ -206,8 +208,8 @@ def main():
     if "memory" in args.parts:
         shares = run(hold_and_save, "xla", 4, 2)
         print(
-            f"Of the weights and moments, a rank of 4 holds at most {max(shares[4:]):.1%}, also while it saves. "
-            f"With the free memory that it keeps for the next step, that is {max(shares[:4]):.1%}."
+            f"Of the weights and moments, a rank of 4 holds {max(shares[4:]):.1%} at most, also while it "
+            f"saves. With the free memory that it keeps for the next step, that is {max(shares[:4]):.1%}."
         )
     for is_killed, failure in enumerate(("raises", "is killed") if "failures" in args.parts else ()):
         print(f"A job ends {seconds_to_end(is_killed):.2f} s after a rank {failure}")

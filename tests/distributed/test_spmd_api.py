@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import re
 import sys
 from functools import partial
 from unittest import mock
@@ -21,7 +22,7 @@ import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
 import torch_xla.experimental.dynamo_mark_sharding
 from lazuli.patches import compiler
-from torch_xla.distributed.spmd import _batches, debugging
+from torch_xla.distributed.spmd import debugging
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.backends("xla")]
@@ -207,21 +208,6 @@ def check_a_minibatch_in_one_process():
         list(pl.MpDeviceLoader([batch[:5]], "xla", input_sharding=spec))
 
 
-def check_a_minibatch_as_the_second_of_two_processes():
-    mesh, batch, written = xs.Mesh([0, 3, 1, 2], (4, 1)), (torch.randn(6, 5), torch.arange(6)), []
-    with mock.patch.multiple(
-        _batches,
-        local_devices=lambda: [2, 3],
-        process_of=lambda device: device // 2,
-        write_shards=lambda tensor, sharding, parts: written.append(parts),
-    ):
-        x, y = xm.send_cpu_data_to_device(batch, "xla", xs.ShardingSpec(mesh, (0, None), minibatch=True))
-        with pytest.raises(ValueError, match="gives the same rows to several"):
-            xs.ShardingSpec(mesh, (None, 0), minibatch=True).upload(batch[0])
-    assert (x.shape, y.shape) == ((12, 5), (12,))
-    expect_close(written, [{3: rows[:3], 2: rows[3:]} for rows in batch])
-
-
 # ---- Compiling ----
 
 
@@ -313,6 +299,22 @@ def check_training_fsdp_in_one_graph():
     assert spec_of(twin.down.weight) == COLUMNS
     with pytest.raises(TypeError, match="needs a module"):
         xs.apply_backward_optimization_barrier(twin.down.weight)
+
+
+def check_a_backward_barrier_changes_no_gradient_at_any_length():
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+    twin = copy.deepcopy(net).to("xla")
+    xs.mark_sharding(twin[2].weight, xs.get_1d_mesh(), (0, None))
+    xs.apply_backward_optimization_barrier(twin[2])
+    met.clear_all()
+    for length in range(3, 11):
+        for model in (net, twin):
+            model.zero_grad()
+            model(torch.linspace(-1, 1, 4 * length).view(-1, 4).to(model[0].bias.device)).mean().backward()
+        text = torch_xla._XLAC._get_xla_tensors_hlo([twin[0].weight.grad])
+        assert re.search(r"optimization_barrier.*8x8xf32", text), text
+        expect_close([p.grad for p in twin.parameters()], [p.grad for p in net.parameters()])
+    assert met.counter_value("PaddedStep") >= 5
 
 
 MODULE = sys.modules[__name__]

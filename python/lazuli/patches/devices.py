@@ -24,7 +24,7 @@ def _with_xla(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any)
 def _choose_implementation(
     choose: Callable[..., tuple[bool, bool]], params: list[Any], *args: Any, **kwargs: Any
 ) -> tuple[bool, bool]:
-    """Whether to use (fused, foreach). A foreach call takes no mixture of meshes, and the CPU's default does."""
+    """(fused, foreach). A foreach call takes no mixture of meshes, and the CPU's default does."""
     fused, foreach = choose(params, *args, **kwargs)
     if (
         foreach

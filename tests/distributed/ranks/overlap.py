@@ -122,7 +122,8 @@ def check_a_thread_exchanges_objects_while_the_device_reduces():
     thread, sums = threading.Thread(target=gather), [mine(2) for _ in range(20)]
     thread.start(), list(map(dist.all_reduce, sums)), thread.join()
     assert (
-        found == [(rank, 19) for rank in range(len(found))] and torch.stack(sums).unique().item() == total()
+        found == [(rank, 19) for rank in range(len(found))]
+        and torch.stack(sums).cpu().unique().item() == total()
     )
 
 
