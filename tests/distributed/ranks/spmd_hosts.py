@@ -173,6 +173,13 @@ def check_a_bad_index_in_one_process_is_raised_in_both_at_one_line():
     del kept
 
 
+def check_explicit_collectives_go_through_the_host():
+    group, whole = dist.new_group(backend="xla"), torch.ones(8, 3).to("xla")
+    assert torch.equal(xm.all_reduce("sum", whole).cpu(), torch.ones(8, 3))  # There is one replica.
+    dist.all_reduce(whole, group=group)
+    assert torch.equal((whole * split(torch.ones(8, 3))).cpu(), torch.full((8, 3), 2.0))
+
+
 def expect_refusal(message, diverge):
     weight = split(torch.ones(8, 3))
     with pytest.raises(RankError, match=message):
