@@ -230,7 +230,7 @@ LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out
 LZ_API void lz_runtime_release_memory(void);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.
 LZ_API int64_t lz_runtime_step_count(void);
-// The same without those that ended only because they had grown too large.
+// The same without those that ended only at a collective, or because they had grown too large.
 LZ_API int64_t lz_runtime_uncapped_step_count(void);
 
 // Grows whenever a step fails, in whole or at a check.

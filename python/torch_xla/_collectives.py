@@ -233,11 +233,6 @@ def _parameters_of(optimizer: Any) -> list[Tensor]:
     return list({id(item): item for group in groups for item in group["params"]}.values())
 
 
-def _fetch_gradients(optimizer: Any) -> list[Tensor]:
-    """Aliases of the gradients that the optimizer would use."""
-    return [parameter.grad.data for parameter in _parameters_of(optimizer) if parameter.grad is not None]
-
-
 def reduce_gradients(optimizer: Any, groups: Groups | None = None, pin_layout: bool = True) -> None:
     """Averages the optimizer's gradients over the ranks. A mesh of all ranks has done that already."""
     size = _group_size(None)

@@ -40,13 +40,13 @@ typedef struct lz_outcome {
 // One run of an executable. Inputs and outputs have a row for each device, in the order of its assignment.
 typedef struct lz_run {
   lz_executable *executable;
-  int device;    // If it has no assignment; otherwise 0.
-  int width;     // How many of this process's devices run it.
-  bool is_part;  // The rest of its step follows.
+  int device;  // If it has no assignment; otherwise 0.
+  int width;   // How many of this process's devices run it.
   int input_count, output_count;
   lz_argument *inputs;
   lz_outcome *outputs;
   void *pending;  // The backend's, from launching to finishing.
+  bool is_part;   // The rest of its step follows.
 } lz_run;
 
 // Backends with the same table can use each other's buffers.

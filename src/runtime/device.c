@@ -118,7 +118,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = is_early(cause);
     job->run.is_part = cause == LZ_CUT_COLLECTIVE;
-    device->step_count += !job->is_early;
+    device->step_count += cause != LZ_CUT_EARLY;
     device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }
   if (!only) {

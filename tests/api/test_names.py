@@ -36,6 +36,10 @@ NAMES = {
         master_print(args,fd,local,flush) set_replication(device,devices) mark_step(wait,reset_scope)
         wait_device_ops(devices) add_step_closure(closure,args,run_async)
         optimizer_step(optimizer,barrier,optimizer_args,groups,pin_layout)
+        send(value,channel_id) recv(output,channel_id) unlazy(tensors) ToXlaTensorArena(convert_fn,select_fn)
+        all_gather_bucketized(input_list,dim,groups,output,pin_layout,bucket_cap_mb)
+        reduce_scatter_bucketized(reduce_type,input_list,scale,scatter_dim,shard_count,groups,output)
+        all_reduce_bucketized_gradients(gradients,scale,groups,pin_layout,bucket_cap_mb)
         reduce_gradients(optimizer,groups,pin_layout) _fetch_gradients(optimizer)
         all_reduce(reduce_type,inputs,scale,groups,pin_layout)
         REDUCE_SUM REDUCE_MUL REDUCE_MIN REDUCE_MAX REDUCE_AND REDUCE_OR
@@ -57,7 +61,11 @@ NAMES = {
         StableHLOGraphModule.get_stablehlo_bytecode(self,method_name)""",
     ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
         using_pjrt use_spmd(auto) initialize_cache(path,readonly)""",
-    ".core.functions": "all_gather(value,dim)",
+    ".core.functions": "all_gather(value,dim) SyncBatchNorm(num_features,eps,momentum) distributed_mm(w,x,split)",
+    ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
+    ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
+    ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer
+        CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group)""",
     ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
         ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
     ".distributed.xla_multiprocessing": """spawn(fn,args,nprocs,join,daemon,start_method) MpModelWrapper.to
@@ -80,6 +88,7 @@ NAMES = {
         consolidate_sharded_model_checkpoints
         wrap.size_based_auto_wrap_policy wrap.transformer_auto_wrap_policy""",
     ".distributed.spmd": """Mesh(device_ids,mesh_shape,axis_names) mark_sharding(t,mesh,partition_spec)
+        HybridMesh(ici_mesh_shape,dcn_mesh_shape,axis_names) apply_backward_optimization_barrier(m)
         ShardingSpec(mesh,partition_spec,minibatch) set_global_mesh get_global_mesh xla_distribute_tensor
         xla_distribute_module""",
     ".core.dynamo_bridge": "extract_compiled_graph",

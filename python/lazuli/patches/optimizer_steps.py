@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lazuli import _native, runtime
 
-# How many steps had ended when each optimizer last finished. A cap's cut is no end of an iteration.
+# How many steps had ended when each optimizer last finished. A cap or a collective ends no iteration.
 _step_counts: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 

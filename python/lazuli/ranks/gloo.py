@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
 # So many elements are reduced at a time, which bounds the scratch memory.
 _PIECE = 1 << 20
+_MOST_KEPT_BYTES = 64 << 20
 # Gloo gathers into memory of its own, and copies from there. Larger rows are broadcast, each to its place.
 _MOST_GATHERED_BYTES = 1 << 16
 
@@ -75,7 +77,7 @@ class GlooTransport:
     ) -> None:
         self.position, self.size = position, size
         self._finish = finish
-        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._scratch = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         gloo: Any = dist.ProcessGroupGloo
         patience = datetime.timedelta(days=365)  # `finish` has the limit.
         with _starting_batch_threads():
@@ -89,9 +91,11 @@ class GlooTransport:
 
     def _kept(self, count: int, dtype: torch.dtype) -> Tensor:
         """In memory that is used again, to save page faults."""
-        if len(self._scratch) < count * dtype.itemsize:
-            self._scratch = torch.empty(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
-        return self._scratch[: count * dtype.itemsize].view(dtype)
+        size = count * dtype.itemsize
+        pages = self._scratch if len(self._scratch) >= size else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if size <= _MOST_KEPT_BYTES:
+            self._scratch = pages
+        return torch.frombuffer(pages, dtype=dtype, count=count)
 
     @torch.inference_mode()  # The program may have made the tensors in that mode.
     def run(self, payload: Payload) -> None:

@@ -46,8 +46,8 @@ def choose_and_join(options: _c_api.RuntimeOptions, identifiers: list[str]) -> N
     here = job.place
     options.has_one_gpu, options.gpu = True, here.local_rank % len(identifiers)
     mine = identifiers[options.gpu] + os.environ.get("NCCL_HOSTID", "")
-    with jobs.meet_all_processes("the start of the GPUs") as transport:
-        job.has_joined_devices = len(set(transport.exchange(mine.encode()))) == here.size <= jobs.MOST_JOINED
+    taken = set(jobs.exchange_among_processes("the start of the GPUs", mine.encode()))
+    job.has_joined_devices = len(taken) == here.size <= jobs.MOST_JOINED
     if job.has_joined_devices:
         options.store = callbacks_for(PrefixStore("pjrt", job.store()))
         options.process_index, options.process_count = here.rank, here.size

@@ -1,14 +1,11 @@
 """The job that the caller is a rank of."""
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import sys
 import threading
-import types
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch._C._distributed_c10d import Store
 
@@ -57,12 +54,6 @@ def exchange_among_processes(purpose: str, payload: bytes = b"") -> list[bytes]:
     job = of_process()
     everyone = tuple(range(job.place.size))
     return job.exchange(describe(purpose), Group(everyone, everyone), payload)
-
-
-@contextlib.contextmanager
-def meet_all_processes(purpose: str) -> Iterator[Any]:
-    exchange_among_processes(purpose)
-    yield types.SimpleNamespace(exchange=functools.partial(exchange_among_processes, purpose))
 
 
 def start_process(given: place.Place, shared: Store | None) -> ProcessJob:

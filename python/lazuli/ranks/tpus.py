@@ -37,8 +37,7 @@ def prepare() -> None:
         else:
             own = variables.for_rank(here.local_rank, here.local_size, here.size)
         # libtpu would wait for the others too, but could not be told that one has ended.
-        with jobs.meet_all_processes("the start of the TPUs"):
-            pass
+        jobs.exchange_among_processes("the start of the TPUs")
     os.environ.update(own | variables.for_compiler(chips.generation()))
 
 
@@ -49,7 +48,6 @@ def join() -> None:
         return
     own = ctypes.c_int()
     _native.core().lz_device_id(0, own)
-    with jobs.meet_all_processes("the numbering of the TPUs") as transport:
-        ids = [int(text) for text in transport.exchange(str(own.value).encode())]
-        _native.core().lz_runtime_join((ctypes.c_int * size)(*ids), size)
+    ids = map(int, jobs.exchange_among_processes("the numbering of the TPUs", str(own.value).encode()))
+    _native.core().lz_runtime_join((ctypes.c_int * size)(*ids), size)
     jobs.of_process().has_joined_devices = True
