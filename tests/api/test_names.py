@@ -61,7 +61,8 @@ NAMES = {
         StableHLOGraphModule.get_stablehlo_bytecode(self,method_name)""",
     ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
         using_pjrt use_spmd(auto) initialize_cache(path,readonly)""",
-    ".core.functions": "all_gather(value,dim) SyncBatchNorm(num_features,eps,momentum) distributed_mm(w,x,split)",
+    ".core.functions": """all_gather(value,dim) distributed_mm(w,x,split)
+        SyncBatchNorm(num_features,eps,momentum)""",
     ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
     ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
     ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer

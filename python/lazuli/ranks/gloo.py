@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from lazuli.device_collectives import Kind
+from lazuli.ranks.mailboxes import Mailboxes
 from lazuli.ranks.payloads import Payload
 
 NARROW_FLOATS = (torch.bfloat16, torch.float16)
@@ -20,8 +22,8 @@ NARROW_FLOATS = (torch.bfloat16, torch.float16)
 # So many elements are reduced at a time, which bounds the scratch memory.
 _PIECE = 1 << 20
 _MOST_KEPT_BYTES = 64 << 20
-# Gloo gathers into memory of its own, and copies from there. Larger rows are broadcast, each to its place.
-_MOST_GATHERED_BYTES = 1 << 16
+# Up to this many bytes for each member, the number of messages matters more than the number of copies.
+_MOST_SMALL_BYTES = 1 << 16
 
 # What Gloo adds these in. Its other reductions drop NaNs, so all the rest is gathered and reduced here.
 _SUMMED_AS = {
@@ -46,11 +48,12 @@ def _holding(source: Tensor, target: Tensor) -> Tensor:
     return target if target.data_ptr() == source.data_ptr() else target.copy_(source)
 
 
-def _reduce_rows(rows: Tensor, reduction: str, scale: float, out: Tensor) -> None:
-    total = rows[0].float() if out.dtype in NARROW_FLOATS else rows[0]
-    target = total if out.dtype in NARROW_FLOATS else out
+def _reduce_rows(rows: Sequence[Tensor], reduction: str, scale: float, out: Tensor) -> None:
+    """`out` may be one of the first two rows."""
+    is_narrow = out.dtype in NARROW_FLOATS
+    total = rows[0].float() if is_narrow else rows[0]
     for row in rows[1:]:
-        total = _COMBINE[reduction](total, row, out=target)
+        total = _COMBINE[reduction](total, row, out=total if is_narrow else out)
     _holding(total if scale == 1 else total.mul_(scale), out)
 
 
@@ -73,10 +76,16 @@ class GlooTransport:
     """`finish` waits for a piece of Gloo's work, and says why if it cannot be done."""
 
     def __init__(
-        self, store: Store, position: int, size: int, address: str | None, finish: Callable[[Any], None]
+        self,
+        store: Store,
+        position: int,
+        size: int,
+        host: int,
+        address: str | None,
+        finish: Callable[[Any], None],
     ) -> None:
         self.position, self.size = position, size
-        self._finish = finish
+        self._host, self._finish = host, finish
         self._scratch = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         gloo: Any = dist.ProcessGroupGloo
         patience = datetime.timedelta(days=365)  # `finish` has the limit.
@@ -104,8 +113,7 @@ class GlooTransport:
         if result is None:
             self._broadcast(source, self.position)
         elif kind == Kind.ALL_REDUCE:
-            for piece in (slice(start, start + _PIECE) for start in range(0, len(source), _PIECE)):
-                self._all_reduce(source[piece], reduction, payload.scale, result[piece])
+            self._all_reduce(source, reduction, payload.scale, result)
         elif kind == Kind.BROADCAST:
             self._broadcast(
                 _holding(source, result) if self.position == positions[0] else result, positions[0]
@@ -113,20 +121,47 @@ class GlooTransport:
         elif kind == Kind.ALL_GATHER:
             self._all_gather(source, result.view(self.size, -1))
         elif kind == Kind.REDUCE_SCATTER:
-            rows = self._kept(len(source), source.dtype)
-            self._swap(source, rows)
-            _reduce_rows(rows.view(self.size, -1), reduction, payload.scale, result)
+            self._reduce_scatter(source.view(self.size, -1), reduction, payload.scale, result)
         elif kind == Kind.ALL_TO_ALL:
             self._swap(source, result)
         else:
             self._permute(source, list(zip(positions[::2], positions[1::2], strict=True)), result)
 
+    @functools.cached_property
+    def _mailboxes(self) -> Mailboxes | None:
+        # The barrier must not refer to this object, or Gloo's threads would outlive its last user.
+        finish, backend = self._finish, self.backend
+        return Mailboxes.connect(self._host, self.position, self.exchange, lambda: finish(backend.barrier()))
+
+    def _mailboxes_for(self, row_bytes: int) -> Mailboxes | None:
+        return self._mailboxes if row_bytes > _MOST_SMALL_BYTES else None
+
+    def _reduce_scatter(self, rows: Tensor, reduction: str, scale: float, out: Tensor) -> None:
+        if mailboxes := self._mailboxes_for(out.nbytes):
+            for piece, parts in mailboxes.share(rows):
+                parts.insert(0, parts.pop(self.position))  # First, since it may be where the result goes.
+                _reduce_rows(parts, reduction, scale, out[piece])
+            return
+        received = self._kept(rows.numel(), rows.dtype)
+        self._swap(rows.view(-1), received)
+        _reduce_rows(received.view(rows.shape).unbind(), reduction, scale, out)
+
     def _all_reduce(self, source: Tensor, reduction: str, scale: float, out: Tensor) -> None:
+        done = 0
+        if self._mailboxes_for(source.nbytes // self.size):
+            done = len(source) - len(source) % self.size
+            rows = out[:done].view(self.size, -1)
+            self._reduce_scatter(source[:done].view(rows.shape), reduction, scale, rows[self.position])
+            self._all_gather(rows[self.position], rows)
+        for piece in (slice(start, start + _PIECE) for start in range(done, len(source), _PIECE)):
+            self._reduce_piece(source[piece], reduction, scale, out[piece])
+
+    def _reduce_piece(self, source: Tensor, reduction: str, scale: float, out: Tensor) -> None:
         summed_as = _SUMMED_AS.get(source.dtype) if reduction == "sum" else None
         if summed_as is None:
             rows = self._kept(self.size * len(source), source.dtype).view(self.size, -1)
             self._all_gather(source, rows)
-            _reduce_rows(rows, reduction, scale, out)
+            _reduce_rows(rows.unbind(), reduction, scale, out)
             return
         total = _holding(source, out if summed_as == out.dtype else self._kept(len(source), summed_as))
         self._finish(self.backend.allreduce([total]))
@@ -141,12 +176,16 @@ class GlooTransport:
         return self.backend.broadcast([_bytes_of(tensor)], options)
 
     def _all_gather(self, source: Tensor, rows: Tensor) -> None:
-        if source.nbytes <= _MOST_GATHERED_BYTES:
+        if mailboxes := self._mailboxes_for(source.nbytes):
+            for piece, parts in mailboxes.share(source[None]):
+                for part, row in zip(parts, rows, strict=True):
+                    _holding(part, row[piece])
+        elif source.nbytes <= _MOST_SMALL_BYTES:
             self._finish(self.backend.allgather([list(_bytes_of(rows))], [_bytes_of(source)]))
-            return
-        rows[self.position].copy_(source)
-        for work in [self._start_broadcast(row, root) for root, row in enumerate(rows)]:
-            self._finish(work)
+        else:  # Gloo would gather into memory of its own, and copy from there.
+            _holding(source, rows[self.position])
+            for work in [self._start_broadcast(row, root) for root, row in enumerate(rows)]:
+                self._finish(work)
 
     def _swap(
         self, source: Tensor, out: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()

@@ -88,7 +88,9 @@ class Peers:
             self._wait_until(are_all_here)
             address = store.listening_address(self._place, store.master_of(shared))
             position = ranks.index(self._place.rank)
-            self._transports[name, ranks] = GlooTransport(shared, position, len(ranks), address, self._finish)
+            self._transports[name, ranks] = GlooTransport(
+                shared, position, len(ranks), self._place.host, address, self._finish
+            )
         return self._transports[name, ranks]
 
     def leave(self, error: BaseException | None) -> None:

@@ -27,6 +27,8 @@ static struct {
   int count;
   size_t bytes;            // Of those that are capped.
   size_t unchecked_bytes;  // Mapped since the headroom was last asked for.
+  size_t part_bytes;       // Of those that parts of a step have passed on.
+  size_t slack, slack_used;
   bool has_reaper;
 } kept = {PTHREAD_MUTEX_INITIALIZER};
 
@@ -76,6 +78,7 @@ static lz_buffer *take(int index) {
   memmove((void *)&kept.blocks[index], (void *)&kept.blocks[index + 1],
           (size_t)(--kept.count - index) * sizeof(lz_buffer *));
   if (is_capped(block)) kept.bytes -= block->capacity;
+  if (block->is_of_part) kept.part_bytes -= block->capacity;
   return block;
 }
 
@@ -121,6 +124,7 @@ static void *reap(void *unused) {
     pthread_mutex_lock(&kept.mutex);
     drop_older_than(lz_now_ns() - IDLE_NS);
     goes_on = kept.has_reaper = kept.count > 0;
+    if (!goes_on) kept.slack = kept.slack_used = 0;
     pthread_mutex_unlock(&kept.mutex);
   }
   lz_scratch_trim();
@@ -131,6 +135,8 @@ static void keep(lz_buffer *block) {
   if (kept.count == MOST_KEPT_BLOCKS) unmap_block(take(0));
   kept.blocks[kept.count++] = block;
   if (is_capped(block)) kept.bytes += block->capacity;
+  if (block->is_of_part) kept.part_bytes += block->capacity;
+  if (kept.part_bytes / 2 > kept.slack) kept.slack = kept.part_bytes / 2;
   for (int i = 0; kept.bytes > MOST_KEPT_BYTES;) {
     if (is_capped(kept.blocks[i])) {
       unmap_block(take(i));
@@ -153,8 +159,13 @@ static bool has_room(size_t bytes) {
   return true;
 }
 
-// A new block displaces as much of what is kept.
+// A new block displaces as much of what is kept. But the parts of a step need other sizes in turn, and would
+// displace each other's for ever, so they get some slack.
 static lz_buffer *grow(size_t capacity, bool is_arena) {
+  if (!is_arena && kept.slack_used + capacity <= kept.slack && has_room(capacity)) {
+    kept.slack_used += capacity;
+    return map_block(capacity, is_arena, NULL);
+  }
   lz_buffer *donor = take_nearest(capacity, is_arena, /*may_be_smaller=*/true);
   const size_t added = capacity - (donor ? donor->capacity : 0);
   displace(added, is_arena);

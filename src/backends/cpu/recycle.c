@@ -22,6 +22,8 @@ static lz_argument *take_dead(const lz_run *run, dead_inputs *dead, int64_t byte
   for (int i = dead->count - 1; i >= 0 && i >= dead->count - MOST_SEARCHED; i--) {
     lz_argument *input = &run->inputs[dead->items[i]];
     const int64_t held = run->executable->slots.items[dead->items[i]].bytes;
+    // The next step needs the blocks of its parts again, at the sizes that they have now.
+    if ((run->is_part || input->buffer->is_of_part) && held != bytes) continue;
     if (held > bytes || held < bytes / 2 || !lz_cpu_buffer_grow(input->buffer, bytes)) continue;
     memmove(&dead->items[i], &dead->items[i + 1], (size_t)(--dead->count - i) * sizeof(int));
     return input;
@@ -65,6 +67,7 @@ void lz_recycle(lz_run *run, lz_argument *const *recyclable) {
   for (int i = 0; recyclable && i < run->output_count; i++) {
     if (!recyclable[i]) continue;
     lz_cpu_buffer_renew(recyclable[i]->buffer);
+    recyclable[i]->buffer->is_of_part = run->is_part;
     recyclable[i]->is_consumed = true;
     run->outputs[i].buffer = recyclable[i]->buffer;
   }

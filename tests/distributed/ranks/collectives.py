@@ -100,6 +100,22 @@ def check_more_than_a_bucket():
     same(list(mine), [sum(tensors) for tensors in everyone])
 
 
+def check_large_tensors_in_every_kind_of_reduction():
+    rank, size = xr.global_ordinal(), xr.world_size()
+    for dtype, name, count in [
+        (torch.float64, "sum", 1_700_001),
+        (torch.bfloat16, "sum", 400_003),
+        (torch.float32, "max", 200_000),
+        (torch.bool, "or", 600_001),
+    ]:
+        mine, everyone = values(count, dtype=dtype)
+        expected, whole = functools.reduce((REDUCTIONS | BITWISE)[name], everyone), count - count % size
+        same(xm.reduce_scatter(name, mine[:whole], 1, 0, size), expected[:whole].chunk(size)[rank])
+        same((xm.all_gather(mine), xm.all_reduce(name, mine)), (torch.cat(everyone), expected))
+        xm.all_reduce(name, [mine.copy_(mine.flip(0))])
+        same(mine, expected.flip(0))
+
+
 def check_all_gather():
     mine, everyone = values(2, 3)
     for dim in (0, 1, -1):

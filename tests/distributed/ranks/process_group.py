@@ -1,6 +1,8 @@
 """Checks of the "xla" backend of `torch.distributed`."""
 
 import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +102,19 @@ def check_uneven_gather_integer_mean_and_scaled_sum():
         assert whole is None or whole.tolist() == list(range(size))
     with pytest.raises(ValueError, match=r"\[5\] does not hold"):
         dist.all_gather_into_tensor(empty(5), empty(2))
+
+
+def check_large_tensors_where_memory_cannot_be_shared():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    (mine, everyone), group = values(size, 400_000), dist.new_group()
+    mine, whole, part = mine.cpu(), torch.empty(size * size, 400_000), torch.empty(1, 400_000)
+    with mock.patch(
+        "os.memfd_create", side_effect=PermissionError if rank == 1 else os.memfd_create
+    ) as create:
+        dist.all_gather_into_tensor(whole, mine, group), dist.reduce_scatter_tensor(part, mine, group=group)
+        dist.all_reduce(mine, group=group)
+    assert create.call_count == 1
+    same((whole, part[0], mine), (torch.cat(everyone), sum(everyone)[rank], sum(everyone)))
 
 
 def check_objects_subgroups_and_pairs():
