@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 # Each of a mailbox's two halves. Ranks fill them in turn, so one can be written while the other is read.
-_HALF_BYTES = 4 << 20
+_HALF_BYTES = 8 << 20
 
 
 def _neighbourhood(host: int) -> str:

@@ -242,7 +242,8 @@ class ProcessGroupXla(dist.ProcessGroup):
             call, _GATHER, inputs, targets, opts, (lambda rows: _fill(targets, rows[0])) if targets else _drop
         )
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
+    @untraced
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         if self.rank() != opts.rootRank:
             return self.gather([], [input], opts)
         _check_count("gather", output, input, self.size())

@@ -103,7 +103,7 @@ def check_more_than_a_bucket():
 def check_large_tensors_in_every_kind_of_reduction():
     rank, size = xr.global_ordinal(), xr.world_size()
     for dtype, name, count in [
-        (torch.float64, "sum", 1_700_001),
+        (torch.float64, "sum", 2_300_001),
         (torch.bfloat16, "sum", 400_003),
         (torch.float32, "max", 200_000),
         (torch.bool, "or", 600_001),

@@ -60,7 +60,7 @@ def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Pa
 
 @untraced
 def _finish_gradients(module: torch.nn.Module, grad_input: Any, _grad_output: Any) -> None:
-    gradients = [*grad_input, *(parameter.grad for parameter in module.parameters())]
+    gradients: list[Any] = [*grad_input, *(parameter.grad for parameter in module.parameters())]
     runtime.barrier(gradient for gradient in gradients if getattr(gradient, "is_xla", False))
 
 
