@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lazuli import runtime
+from lazuli import _native, runtime
 
 
 class Event:
@@ -31,7 +31,11 @@ class Event:
         pass
 
     def synchronize(self) -> None:
-        if self._awaited is not None:
+        if self._awaited is None:
+            return
+        if _native.core().lz_thread_grouping() and not self._is_timed:
+            runtime.wait()  # FSDP waits only so as not to run ahead, which must not split a compiled step.
+        else:
             runtime.end_step(wait=True, index=self._awaited)
             self._awaited = None
 

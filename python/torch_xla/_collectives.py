@@ -121,7 +121,9 @@ def all_reduce(
     if isinstance(inputs, Tensor):
         return _reduce("all_reduce", reduce_type, [inputs], scale, groups)[0]
     tensors = _tensor_list("all_reduce", inputs)
-    _overwrite(tensors, _reduce("all_reduce", reduce_type, tensors, scale, groups))
+    results = _reduce("all_reduce", reduce_type, tensors, scale, groups)
+    if scale != 1 or _group_size(groups) > 1:
+        _overwrite(tensors, results)
     return inputs
 
 
@@ -214,7 +216,8 @@ def collective_broadcast(
         Collective(Kind.BROADCAST, positions=[group.index(root_ordinal)]),
         [group] if groups else None,
     )
-    _overwrite(found, _run("collective_broadcast", collective, found, own, root=root_ordinal))
+    if len(group) > 1:
+        _overwrite(found, _run("collective_broadcast", collective, found, own, root=root_ordinal))
 
 
 def _is_dtensor(tensor: Tensor) -> bool:

@@ -218,3 +218,21 @@ def test_getenv_as(monkeypatch):
     monkeypatch.setenv("LAZULI_TEST_VALUE", "many")
     with pytest.raises(ValueError, match="LAZULI_TEST_VALUE='many'"):
         xu.getenv_as("LAZULI_TEST_VALUE", int)
+
+
+def test_streams_and_events():
+    start, end, side = (
+        torch.xla.Event(enable_timing=True),
+        torch.xla.Event(enable_timing=True),
+        torch.xla.Stream(),
+    )
+    start.record()
+    with torch.xla.stream(side):
+        doubled = torch.arange(3.0).to("xla") * 2
+    torch.xla.current_stream().wait_event(side.record_event())
+    steps = lazuli.runtime.step_count()
+    end.record(), torch.xla.empty_cache()
+    assert end.query() and lazuli.runtime.step_count() == steps + 1 and doubled.tolist() == [0, 2, 4]
+    assert start.elapsed_time(end) == -end.elapsed_time(start) and side == torch.xla.current_stream("xla")
+    with pytest.raises(ValueError, match="enable_timing"):
+        start.elapsed_time(side.record_event())

@@ -129,6 +129,7 @@ def test_a_rank_that_is_alone_ends_no_step():
         xm.collective_permute(x, [[0, 0]]),
         xf.all_gather(x),
     ]
+    xm.collective_broadcast([x[0].expand(2, 2)]), xm.all_reduce("sum", [x[0].expand(2, 2)])
     x.zero_()
     assert xm.rendezvous("alone", b"me") == [b"me"] and runtime.step_count() == before
     assert [result.tolist() for result in results] == [[[1, 2], [3, 4]]] * len(results)

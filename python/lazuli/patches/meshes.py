@@ -61,7 +61,7 @@ def _patch_dtensor(module: Any) -> None:
 
 
 def _make_default_mesh(make: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:
-    return make("xla" if dist.get_backend() == "xla" else device_type, *args, **kwargs)
+    return make("xla" if "xla" in dist.get_backend() else device_type, *args, **kwargs)
 
 
 def _patch_default_mesh(module: Any) -> None:
@@ -70,7 +70,7 @@ def _patch_default_mesh(module: Any) -> None:
 
 def _initialize_fsdp(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """A bare number would mean a CUDA device. A rank has one device, whatever its number on the host."""
-    if isinstance(kwargs.get("device_id"), int) and dist.is_initialized() and dist.get_backend() == "xla":
+    if isinstance(kwargs.get("device_id"), int) and dist.is_initialized() and "xla" in dist.get_backend():
         kwargs["device_id"] = torch.device("xla", runtime.current_device())
     initialize(*args, **kwargs)
 

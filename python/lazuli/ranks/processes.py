@@ -45,9 +45,8 @@ class Ticket(NamedTuple):
 
     lane: str
     met: Future[None]
-    done: Future[
-        Any
-    ]  # Gives the payloads of an exchange, or the error of a step that left a rank without data.
+    # Gives the payloads of an exchange, or the error of a step that left a rank without data.
+    done: Future[Any]
 
 
 class ProcessJob:
@@ -55,9 +54,8 @@ class ProcessJob:
         self.place = place
         self.pid = os.getpid()
         self.has_joined_devices = False
-        self._calls = self._calls_told = (
-            0  # The program knows of any failure among so many of its first calls.
-        )
+        self._calls = 0
+        self._calls_told = 0  # The program knows of any failure among so many of its first calls.
         self._failure: tuple[int, BaseException] | None = None  # The latest, with its call's number.
         self._store = shared
         self._peers: Peers | None = None

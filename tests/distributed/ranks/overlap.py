@@ -173,6 +173,15 @@ def check_a_whole_step_is_one_graph():
     jobs.assert_as_on_one_cpu(model.state_dict())
 
 
+def check_ddp_in_one_graph():
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        model = DistributedDataParallel(jobs.make_model().to("xla"), **options)
+        optimizer, step = jobs.make_optimizer(model), torch_xla.compile(jobs.train, full_graph=True)
+        for batch in jobs.own_batches():
+            step(model, [batch], optimizer=optimizer)
+        jobs.assert_as_on_one_cpu(model.module.state_dict())
+
+
 def check_a_bad_batch_on_one_rank_updates_no_ranks_weights():
     model = jobs.make_model().to("xla")
     optimizer, (images, labels) = jobs.make_optimizer(model), jobs.own_batches()[0]

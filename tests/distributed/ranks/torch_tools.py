@@ -170,7 +170,7 @@ def check_fsdp_trains_as_one_cpu():
                 sync_module_states=True,
                 **options,
             )
-            jobs.train(wrapped, jobs.own_batches())
+            torch_xla.compile(jobs.train, full_graph=bool(options))(wrapped, jobs.own_batches())
         jobs.assert_as_on_one_cpu(wrapped.state_dict())
 
 
