@@ -35,6 +35,7 @@ std::vector<int64_t> create_promises(at::TensorList sources, at::TensorList resu
     throw;
   }
   std::vector<int64_t> addresses;
+  addresses.reserve(promises.size());
   for (lz_promise *promise : promises) addresses.push_back(std::bit_cast<int64_t>(promise));
   return addresses;
 }

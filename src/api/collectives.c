@@ -1,6 +1,7 @@
 // The collectives among the devices of one process. Each holds one device's lock at a time, and none while it
 // waits.
 #include "api/tensors.h"
+#include "base/precision.h"
 #include "ir/collective.h"
 #include "runtime/exchange.h"
 
@@ -88,8 +89,8 @@ static lz_status run_together(const lz_collective *collective, const members *al
   lz_status status = compute_inputs(all, tensors, staged, inputs);
   if (!status) {
     const lz_exchange_types types = {
-        inputs[0]->type.shape,
-        lz_type_make(inputs[0]->type.dtype, lz_shape_from(outputs->items->sizes, outputs->items->rank))};
+        lz_tensor_shape(tensors), lz_type_make(lz_stored_dtype(tensors->dtype, tensors->rank),
+                                               lz_shape_from(outputs->items->sizes, outputs->items->rank))};
     status = lz_exchange(all->devices[0]->cache, all->backend, collective, &all->assignment, &types, inputs,
                          results);
   }
