@@ -16,6 +16,10 @@ import torch_xla, torch_xla.core.xla_model as xm
 print("last words")
 # Large enough that a marker does not run it on the spot, and raise.
 y = torch.nn.Embedding(4, 2**22).to("xla")(torch.tensor([9]).to("xla")).cumsum(1)
+
+def end_step_elsewhere():
+    # On a busy machine this thread's own marker might find the step done, and raise.
+    (thread := threading.Thread(target=torch_xla.sync)).start(), thread.join()
 """
 
 
@@ -24,7 +28,7 @@ y = torch.nn.Embedding(4, 2**22).to("xla")(torch.tensor([9]).to("xla")).cumsum(1
     [
         ("torch_xla.sync()", 1),
         ("del y; sys.exit(0)", 1),
-        ("torch_xla.sync(); import time; time.sleep(1); sys.exit(3)", 3),
+        ("end_step_elsewhere(); import time; time.sleep(1); sys.exit(3)", 3),
     ],
 )
 def test_an_unread_error_is_printed(ending, status):
