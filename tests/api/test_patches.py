@@ -199,3 +199,11 @@ def test_a_quantized_weight_is_not_flattened_for_each_call_but_its_changes_are_s
     assert graphs_after_a_call() == 2
     weight.act_pre_scale = torch.full((8,), 2.0).to("xla")
     assert graphs_after_a_call() == 3
+
+
+def test_torchs_scripted_optimizers_can_still_be_imported():
+    from torch.distributed.optim import functional_sgd
+
+    weight = torch.ones(2)
+    functional_sgd._FunctionalSGD([weight], lr=0.5).step([torch.ones(2)])
+    assert weight.tolist() == [0.5, 0.5]

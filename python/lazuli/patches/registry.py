@@ -24,6 +24,8 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         def patch(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)
 
+        # TorchScript, which torch.distributed.optim runs as it is imported, can compile only the original.
+        vars(patch)["__prepare_scriptable__"] = lambda: original
         put(owner, name, patch)
 
     return replace
