@@ -323,8 +323,10 @@ class ProcessGroupXla(dist.ProcessGroup):
         if source == target or not {source, target} <= set(range(self.size())):
             raise ValueError(f"cannot send from rank {source} to rank {target} in a group of {self.size()}")
         ends = self._ranks[source], self._ranks[target]
-        call = describe("dist.send/recv", tensors, src=ends[0], dst=ends[1], tag=tag)
         [tensor] = tensors
+        # As with torch's own backends, the two shapes may differ.
+        elements = torch.empty(tensor.numel(), dtype=tensor.dtype, device="meta")
+        call = describe("dist.send/recv", [elements], src=ends[0], dst=ends[1], tag=tag)
         started = collectives.start_message(call, tensor, *ends)
         return Work(
             started, functools.partial(_fill, tensors) if target == self.rank() else _drop, tensors, source

@@ -109,7 +109,7 @@ def check_a_receive_that_is_posted_early_is_no_deadlock():
     rank, size, received = dist.get_rank(), dist.get_world_size(), mine(2)
     work = dist.irecv(received, (rank - 1) % size)
     time.sleep(0.8)
-    dist.send(mine(2), (rank + 1) % size), work.wait()
+    dist.send(mine(1, 2), (rank + 1) % size), work.wait()
     assert received.tolist() == [(rank - 1) % size + 1] * 2
 
 
