@@ -22,3 +22,9 @@ def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
         return (disabled if is_loaded else function)(*args, **kwargs)
 
     return call
+
+
+def traced_as_constant(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo too."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

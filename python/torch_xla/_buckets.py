@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lazuli.ranks import jobs
 from lazuli.ranks.jobs import Groups
 from torch_xla import _collectives
 
@@ -53,9 +52,8 @@ def _deliver(name: str, results: list[Tensor], output: Iterable[Tensor] | None) 
         # Copies, so that one result does not keep its whole bucket alive, or take it into a checkpoint.
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
     targets = _listed(name, output)
-    if (given := [list(t.shape) for t in targets]) != (wanted := [list(t.shape) for t in results]):
-        raise ValueError(f"{name}: the output has the shapes {given}, but the result has {wanted}")
-    return [target.copy_(result) for target, result in zip(targets, results, strict=True)]
+    _collectives.deliver(name, results, targets, is_single=False)
+    return targets
 
 
 @torch.no_grad()
@@ -88,22 +86,16 @@ def reduce_scatter_bucketized(
     bucket_cap_mb: float = DEFAULT_CAP_MB,
 ) -> list[Tensor]:
     """`reduce_scatter` of each tensor."""
-    name, blocks = "reduce_scatter_bucketized", []
-    if shard_count != (size := len(jobs.group_of(groups).members)):
-        raise ValueError(f"{name}: cannot give {shard_count} parts to a group of {size}")
-    for tensor in _listed(name, input_list):
-        if tensor.size(scatter_dim) % size:
-            raise ValueError(
-                f"{name}: dimension {scatter_dim} of {list(tensor.shape)} does not divide into {size} parts"
-            )
-        moved = tensor.movedim(scatter_dim, 0)
-        blocks.append(moved.reshape(size, len(moved) // size, *moved.shape[1:]))
+    name = "reduce_scatter_bucketized"
+    _collectives.check_part_count(name, shard_count, groups)
+    tensors = _listed(name, input_list)
+    blocks = [_collectives.as_rows(name, tensor, scatter_dim, shard_count, groups) for tensor in tensors]
     parts = _exchange(
         blocks,
         bucket_cap_mb,
-        lambda rows: _collectives.reduce_scatter(reduce_type, rows, scale, 0, size, groups),
+        lambda rows: _collectives.reduce_scatter(reduce_type, rows, scale, 0, shard_count, groups),
     )
-    return _deliver(name, [part[0].movedim(0, scatter_dim) for part in parts], output)
+    return _deliver(name, [part[0] for part in parts], output)
 
 
 def all_reduce_bucketized_gradients(

@@ -33,8 +33,12 @@ def _plain(groups: Groups | None) -> list[list[int]] | None:
     return [[int(rank) for rank in group] for group in groups] if groups else None
 
 
+def _as_text(groups: Groups | None) -> str:
+    return str(_plain(groups) or "")
+
+
 def _group_size(groups: Groups | None) -> int:
-    return len(members_of(str(_plain(groups) or "")))
+    return len(members_of(_as_text(groups)))
 
 
 def _run(
@@ -51,7 +55,7 @@ def _run(
     words = ", ".join([f"{key}={value!r}" for key, value in shown.items() if value is not None])
     kind, reduction, positions = collective
     run = _traced_collectives.operator if torch.compiler.is_compiling() else _traced_collectives.run
-    sources, group_text = [tensor.detach() for tensor in tensors], str(_plain(groups) or "")
+    sources, group_text = [tensor.detach() for tensor in tensors], _as_text(groups)
     return list(
         run(
             sources, int(kind), reduction, list(positions), group_text, float(scale), name, words, str(unseen)
@@ -73,10 +77,14 @@ def _tensor_list(name: str, tensors: Any) -> list[Tensor]:
     return found
 
 
-def _as_rows(name: str, tensor: Tensor, dim: int, count: int, groups: Groups | None) -> Tensor:
-    """The tensor cut along `dim` into a part for each member of the group, with the parts stacked."""
+def check_part_count(name: str, count: int, groups: Groups | None) -> None:
     if count != _group_size(groups):
         raise ValueError(f"{name}: cannot give {count} parts to a group of {_group_size(groups)}")
+
+
+def as_rows(name: str, tensor: Tensor, dim: int, count: int, groups: Groups | None) -> Tensor:
+    """The tensor cut along `dim` into a part for each member of the group, with the parts stacked."""
+    check_part_count(name, count, groups)
     if tensor.size(dim) % count:
         raise ValueError(
             f"{name}: dimension {dim} of {list(tensor.shape)} does not divide into {count} parts"
@@ -92,7 +100,7 @@ def _join_rows(rows: Tensor, dim: int) -> Tensor:
     return rows.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 
-def _deliver(name: str, results: list[Tensor], output: Any, is_single: bool) -> Any:
+def deliver(name: str, results: list[Tensor], output: Any, is_single: bool) -> Any:
     if output is None:
         return results[0] if is_single else results
     targets = _tensor_list(name, [output] if is_single else output)
@@ -143,7 +151,7 @@ def all_gather(
         torch.atleast_1d(tensor).size(dim)  # type: ignore[no-untyped-call]  # Raises if there is no such dimension.
     gathered = _run("all_gather", Collective(Kind.ALL_GATHER), tensors, groups, dim=dim)
     results = [_join_rows(rows, dim) for rows in gathered]
-    return _deliver("all_gather", results, output, is_single)
+    return deliver("all_gather", results, output, is_single)
 
 
 def reduce_scatter(
@@ -162,10 +170,10 @@ def reduce_scatter(
     is_single = isinstance(input, Tensor)
     tensors = _tensor_list("reduce_scatter", [input] if is_single else input)
     check_reduction(reduce_type, tensors)
-    parts = [_as_rows("reduce_scatter", tensor, scatter_dim, shard_count, groups) for tensor in tensors]
+    parts = [as_rows("reduce_scatter", tensor, scatter_dim, shard_count, groups) for tensor in tensors]
     collective = Collective(Kind.REDUCE_SCATTER, reduce_type)
     results = _run("reduce_scatter", collective, parts, groups, scale, op=reduce_type, dim=scatter_dim)
-    return _deliver("reduce_scatter", results, output, is_single)
+    return deliver("reduce_scatter", results, output, is_single)
 
 
 def all_to_all(
@@ -177,7 +185,7 @@ def all_to_all(
     pin_layout: bool = True,
 ) -> Tensor:
     """Sends each rank its part along `split_dimension`, and concatenates the parts that arrive."""
-    rows = _as_rows("all_to_all", value, split_dimension, split_count, groups)
+    rows = as_rows("all_to_all", value, split_dimension, split_count, groups)
     value.size(concat_dimension)  # Raises if there is no such dimension.
     [rows] = _run(
         "all_to_all",
@@ -206,16 +214,14 @@ def collective_broadcast(
     tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups | None = None, pin_layout: bool = True
 ) -> None:
     """Overwrites the tensors with those of the rank `root_ordinal`, which must be in the caller's group."""
-    found, group = _tensor_list("collective_broadcast", tensors), members_of(str(_plain(groups) or ""))
+    found, group = _tensor_list("collective_broadcast", tensors), members_of(_as_text(groups))
     if root_ordinal not in group:
         raise ValueError(
             f"collective_broadcast: the root, {root_ordinal}, is not among the ranks {list(group)}"
         )
     # Each group has a root of its own, so it meets by itself.
-    collective, own = (
-        Collective(Kind.BROADCAST, positions=[group.index(root_ordinal)]),
-        [group] if groups else None,
-    )
+    own = [group] if groups else None
+    collective = Collective(Kind.BROADCAST, positions=[group.index(root_ordinal)])
     if len(group) > 1:
         _overwrite(found, _run("collective_broadcast", collective, found, own, root=root_ordinal))
 

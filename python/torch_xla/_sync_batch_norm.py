@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lazuli import sharding
-from lazuli._untraced import untraced
+from lazuli._untraced import traced_as_constant, untraced
 from lazuli.patches import registry
 from lazuli.ranks import place
 from torch_xla import _collectives
@@ -88,13 +88,10 @@ def normalize(
     return _Normalize.apply(x, weight, bias, running, momentum, eps, group)  # type: ignore[no-any-return]
 
 
+@traced_as_constant
 def is_alone() -> bool:
     """Whether the caller sees the whole batch, as it also does under SPMD."""
     return place.current().size == 1 or sharding.is_spmd()
-
-
-# What `torch.compiler.assume_constant_result` sets, without its import of Dynamo.
-vars(is_alone)["_dynamo_marked_constant"] = True
 
 
 def _forward(forward: Callable[..., Tensor], self: nn.SyncBatchNorm, input: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lazuli._untraced import traced_as_constant
 from lazuli.device_collectives import Collective, Kind
 from lazuli.ranks import collectives, jobs
 from lazuli.ranks.calls import Group, Ranks, describe
@@ -18,12 +19,9 @@ def _group_of(groups: str) -> Group:
     return jobs.group_of(json.loads(groups) if groups else None)
 
 
+@traced_as_constant
 def members_of(groups: str) -> Ranks:
     return _group_of(groups).members
-
-
-# As torch.compiler.assume_constant_result does, which would import Dynamo.
-members_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def run(

@@ -2,11 +2,11 @@
 #include <stdlib.h>
 
 #include "api/tensors.h"
+#include "ir/build.h"
 
 static void add_barrier(lz_recording *recording, const lz_tensor *tensors, int count) {
   LZ_LIST(lz_storage *) storages = {0};
   LZ_LIST(lz_value) values = {0};
-  LZ_LIST(lz_type) types = {0};
   const uint64_t mark = ++recording->last_mark;
   for (int i = 0; i < count; i++) {
     lz_storage *storage = tensors[i].storage;
@@ -14,16 +14,12 @@ static void add_barrier(lz_recording *recording, const lz_tensor *tensors, int c
     storage->mark = mark;
     LZ_PUSH(storages, storage);
     LZ_PUSH(values, storage->base.value);
-    LZ_PUSH(types, *storage->base.value->type);
   }
-  const lz_node_spec spec = {LZ_BARRIER, values.items, values.count, .types = types.items,
-                             .type_count = types.count};
-  lz_value results = values.count ? lz_graph_add(&recording->graph, &spec) : NULL;
+  lz_value results = values.count ? lz_barrier(values.items, values.count) : NULL;
   for (int i = 0; i < storages.count && !recording->graph.error; i++)
     storages.items[i]->base.value = results + i;
   free((void *)storages.items);
   free((void *)values.items);
-  free(types.items);
 }
 
 lz_status lz_tensors_barrier(const lz_tensor *tensors, int count) {

@@ -137,6 +137,8 @@ lz_value lz_error_flags(lz_graph *graph);
 lz_value lz_shard(lz_value x, const lz_sharding *sharding);
 // The same value, of which XLA may split only these dimensions.
 lz_value lz_split_only(lz_value x, lz_axes axes);
+// A result for each of `values`, equal to it. XLA moves no work across it. `count` is at least 1.
+lz_value lz_barrier(const lz_value *values, int count);
 // Philox bits, as LZ_U32 or LZ_U64. `seed` and `offset` are LZ_U64 of rank 0; different offsets give
 // independent streams.
 lz_value lz_random_bits(lz_value seed, lz_value offset, lz_dtype dtype, lz_shape shape);

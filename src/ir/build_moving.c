@@ -262,3 +262,10 @@ lz_value lz_split_only(lz_value x, lz_axes axes) {
   if (axes == lz_axes_range(0, lz_rank(x))) return x;
   return lz_graph_add(lz_graph_of(x), &(lz_node_spec){LZ_SHARD, &x, 1, LZ_ATTRS(open)});
 }
+
+lz_value lz_barrier(const lz_value *values, int count) {
+  lz_graph *graph = lz_graph_of(values[0]);
+  lz_type *types = lz_arena_alloc(&graph->arena, (size_t)count * sizeof(lz_type));
+  for (int i = 0; i < count; i++) types[i] = *values[i]->type;
+  return lz_graph_add(graph, &(lz_node_spec){LZ_BARRIER, values, count, .types = types, .type_count = count});
+}

@@ -160,13 +160,8 @@ void lz_concat_padded(lz_padding_call *call) {
 void lz_barrier_padded(lz_padding_call *call) {
   const int count = call->node->operand_count;
   lz_value *operands = lz_arena_alloc(&call->graph->arena, (size_t)count * sizeof(lz_value));
-  lz_type *types = lz_arena_alloc(&call->graph->arena, (size_t)count * sizeof(lz_type));
-  for (int i = 0; i < count; i++) {
-    operands[i] = call->in[i].value;
-    types[i] = *operands[i]->type;
-  }
-  lz_value results = lz_graph_add(
-      call->graph, &(lz_node_spec){LZ_BARRIER, operands, count, .types = types, .type_count = count});
+  for (int i = 0; i < count; i++) operands[i] = call->in[i].value;
+  lz_value results = lz_barrier(operands, count);
   for (int i = 0; i < count; i++) {
     call->out[i] = call->in[i];
     if (!call->graph->error) call->out[i].value = results + i;

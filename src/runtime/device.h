@@ -56,7 +56,7 @@ LZ_MUST_USE lz_status lz_device_cut_to_wait(lz_device *device);
 bool lz_device_may_launch_early(const lz_device *device);
 // Cuts as a marker does, but counts no step and raises no error of an earlier one.
 LZ_MUST_USE lz_status lz_device_launch_early(lz_device *device);
-// The same on any backend, and also in an unbroken step.
+// The same, but it counts a step, and cuts on any backend and also in an unbroken step.
 LZ_MUST_USE lz_status lz_device_cut_for_collective(lz_device *device);
 // For what adds nodes without being an operator. Where a cut costs no compile, ends a step that is over a
 // cap.

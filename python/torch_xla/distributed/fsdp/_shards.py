@@ -35,7 +35,7 @@ def _by_dtype(items: Iterable[Sharded]) -> Iterable[list[Sharded]]:
 
 class Shards:
     def __init__(self, name: str, groups: Groups | None) -> None:
-        self.name, self.groups = name, groups
+        self.name = name
         self._group = jobs.group_of(groups)
         group = self._group.members
         self.position, self.count = group.index(place.current().rank), len(group)

@@ -10,6 +10,7 @@ import functools
 import torch
 import torch.fx
 
+from lazuli._untraced import traced_as_constant
 from lazuli.sharding import Sharding, hardware_count, is_spmd, shard
 from torch_xla import runtime
 from torch_xla.distributed.spmd._mesh import Mesh, PartitionSpec
@@ -46,9 +47,9 @@ _library.impl("mark_sharding", _run, "XLA")  # type: ignore[no-untyped-call]
 _library.impl("mark_sharding", lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
 torch.fx.node.has_side_effect(torch.ops.xla.mark_sharding.default)
 
-# Code that marks tensors asks these. As torch.compiler.assume_constant_result, which would import Dynamo.
-for _question in runtime.is_spmd, runtime.global_runtime_device_count:
-    vars(_question)["_dynamo_marked_constant"] = True
+# Code that marks tensors asks these.
+traced_as_constant(runtime.is_spmd)
+traced_as_constant(runtime.global_runtime_device_count)
 
 
 def mark(tensor: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/xla/passes/twins.h"
+#include "ir/build.h"
 
 // Nested checkpoints repeat a node twice. More often it is a loop's invariant, which XLA does well to merge.
 enum { kMostRepeats = 2 };
@@ -149,13 +150,8 @@ static int add_barrier(const lz_graph *graph, int last, facts *values, schedule 
 // From here on all nodes read the barrier's results, or XLA would drop the operands that the run ignores.
 static void place_barrier(lz_rewriter *rewriter, const lz_value *sources, int count) {
   lz_value *operands = lz_arena_alloc(&rewriter->graph->arena, (size_t)count * sizeof(lz_value));
-  lz_type *types = lz_arena_alloc(&rewriter->graph->arena, (size_t)count * sizeof(lz_type));
-  for (int i = 0; i < count; i++) {
-    operands[i] = rewriter->mapped[sources[i]->id];
-    types[i] = *sources[i]->type;
-  }
-  lz_value results = lz_graph_add(
-      rewriter->graph, &(lz_node_spec){LZ_BARRIER, operands, count, .types = types, .type_count = count});
+  for (int i = 0; i < count; i++) operands[i] = rewriter->mapped[sources[i]->id];
+  lz_value results = lz_barrier(operands, count);
   for (int i = 0; i < count && !rewriter->graph->error; i++) rewriter->mapped[sources[i]->id] = results + i;
 }
 

@@ -92,10 +92,8 @@ static lz_value log_of_kept_share(lz_dropout dropout) { return lz_log1p(lz_neg(d
 // A mask has an entry for each weight, so each pass makes its own, and only when its turn has come. Otherwise
 // XLA would hold those of all layers at once.
 static lz_dropout delayed_until(lz_value *awaited, lz_dropout dropout) {
-  const lz_type types[] = {*(*awaited)->type, *dropout.query_words->type};
-  *awaited = lz_graph_add(lz_graph_of(*awaited),
-                          &(lz_node_spec){LZ_BARRIER, LZ_OPERANDS(*awaited, dropout.query_words),
-                                          .types = types, .type_count = LZ_COUNT_OF(types)});
+  const lz_value values[] = {*awaited, dropout.query_words};
+  *awaited = lz_barrier(values, LZ_COUNT_OF(values));
   dropout.query_words = *awaited + 1;
   return dropout;
 }
@@ -260,8 +258,7 @@ static lz_value mix_for_one_query(lz_value weights, lz_value v) {
   shape.dims[kQueryDim] = kShortSum;
   terms = lz_reshape(lz_pad(terms, lz_const_like(v, 0), padding), lz_shape_insert(shape, kQueryDim, parts));
   lz_value sums = lz_sum(terms, lz_axis(kQueryDim + 1));
-  sums =
-      lz_graph_add(lz_graph_of(v), &(lz_node_spec){LZ_BARRIER, LZ_OPERANDS(sums), LZ_DECLARE(*sums->type)});
+  sums = lz_barrier(&sums, 1);
   return lz_keep_dims(lz_sum(sums, lz_axis(kQueryDim)), shape, lz_axis(kQueryDim));
 }
 

@@ -12,9 +12,7 @@ static inline lz_value lz_unwidened(lz_value x) {
 }
 
 // The same value, behind a barrier. XLA stores it, and merges nothing that reads it with what reads `x`.
-static inline lz_value lz_hide(lz_value x) {
-  return lz_graph_add(lz_graph_of(x), &(lz_node_spec){LZ_BARRIER, &x, 1, LZ_DECLARE(*x->type)});
-}
+static inline lz_value lz_hide(lz_value x) { return lz_barrier(&x, 1); }
 
 typedef struct lz_derived {
   lz_value value;
