@@ -57,10 +57,7 @@ add_library(lazuli SHARED ${CMAKE_CURRENT_BINARY_DIR}/shared.c)
 target_link_libraries(lazuli PRIVATE -Wl,--whole-archive lazuli_core -Wl,--no-whole-archive -Wl,--no-undefined)
 
 if(SKBUILD)
-  # The wheel carries the adapter as source, to be built against whichever torch is installed.
-  install(TARGETS lazuli LIBRARY DESTINATION lazuli/native)
-  install(FILES include/lazuli.h DESTINATION lazuli/native)
-  install(DIRECTORY adapter DESTINATION lazuli/native)
+  include(cmake/Wheel.cmake)
 else()
   include(cmake/Install.cmake)
 endif()

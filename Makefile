@@ -6,8 +6,14 @@ UPSTREAM := .venv-upstream
 FASTAI := .venv-fastai
 # For `make bench`: the one on the PATH, or else conda-forge's.
 LLAMA_BENCH ?= $(or $(shell command -v llama-bench),.venv-llama-cpp/bin/llama-bench)
-# For `make test-torch`. Each gets an environment of its own.
+# For `make wheel` and `make test-torch`. Each gets an environment of its own. `all` is every one that is supported.
 TORCH_RELEASES ?= 2.10 newest
+ifeq ($(TORCH_RELEASES),all)
+override TORCH_RELEASES := $(shell $(PYTHON) python/lazuli/_torch_releases.py)
+endif
+# The wheel carries an adapter for the torch of each.
+WHEEL_RELEASES := $(sort $(TORCH_RELEASES) $(patsubst test-torch-%,%,$(filter test-torch-%,$(MAKECMDGOALS))))
+WHEEL_VENVS := $(FASTAI) $(WHEEL_RELEASES:%=.venv-torch-%)
 export PATH := $(BIN):$(PATH)
 JOBS ?= $(shell nproc)
 
@@ -22,9 +28,11 @@ DEVICE_TESTS := tests/backends/xla/test_cuda.py tests/models/test_workloads.py t
   tests/backends/xla/test_cuda_attention.py tests/tensor
 # Those that depend most on torch's own code.
 QUICK_TESTS := $(addprefix tests/,$(addsuffix .py,$(addprefix adapter/test_,binding copies fallback) \
-  $(addprefix api/test_,api amp compile patches transfer) runtime/test_steps tensor/test_aliasing))
+  $(addprefix api/test_,api amp compile optimizer_startup patches transfer) runtime/test_steps tensor/test_aliasing))
 # Workers share the cores, so torch's idle threads must not spin.
 TEST_ENV := OMP_WAIT_POLICY=passive
+# With a cache folder that cannot exist, only the wheel's own adapter can run. Bytecode halves each import of torch.
+WHEEL_ENV := LAZULI_CACHE_DIR=/dev/null/cache PYTHONDONTWRITEBYTECODE=
 TWO_WORKERS := --numprocesses 2 --dist loadgroup
 TORCH_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/torch/include)
 CUDA_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cu*/include)
@@ -42,25 +50,34 @@ PJRT_INCLUDE_DIR ?= $(wildcard $(KIT))
 DEVICE_PYTHON := PJRT_DEVICE=$(DEVICE) \
   $(if $(HAS_CUDA_PLUGIN),PYTHONPATH=$(SITE):$(KIT)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON),$(BIN)/python)
 
-.PHONY: build build-for-device build-threads kit first-run wheel test-device demo bench bench-peers \
+.PHONY: build build-for-device build-threads kit first-run wheel install-wheel test-device demo bench bench-peers bench-start \
   format lint lint-c lint-python opinfo prepare-tests \
   test test-c test-cuda test-threads test-python test-xla test-examples test-jobs test-fastai test-torch test-install random-programs
 
 .DELETE_ON_ERROR:
 
-$(VENV)/ready: pyproject.toml
-	test -x $(UV) || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv; }
+$(UV):
+	$(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv
+
+$(VENV)/ready: pyproject.toml | $(UV)
 	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --requirement pyproject.toml --extra cuda --group dev
 	touch $@
 
+INSTALL_LAZULI := $(UV) pip install --quiet --python $(VENV) --no-build-isolation --no-deps \
+  --reinstall-package lazuli-xla --config-setting build-dir=build/release --editable .
 build: $(VENV)/ready
-	$(UV) pip install --quiet --python $(VENV) --no-build-isolation --no-deps --reinstall-package lazuli-xla \
-	  --config-setting build-dir=build/release --editable .
+	$(INSTALL_LAZULI)
 	ln -sf build/release/compile_commands.json .
 
-wheel: $(VENV)/ready
-	$(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
-	  --config-setting build-dir=build/release --out-dir build/wheel
+# Its build folder is its own, so that it can be made while `make build` runs.
+wheel: $(VENV)/ready $(WHEEL_VENVS:%=%/ready)
+	PYTHONDONTWRITEBYTECODE= $(UV) build --quiet --wheel --clear --python $(VENV) --no-build-isolation \
+	  --config-setting build-dir=build/for-wheel --out-dir build/wheel \
+	  --config-setting 'cmake.define.LAZULI_PREBUILD_FOR=$(subst $() ,;,$(WHEEL_VENVS:%=%/bin/python))'
+
+install-wheel: wheel
+	for venv in $(WHEEL_VENVS); do \
+	  $(UV) pip install --quiet --python $$venv --reinstall-package lazuli-xla build/wheel/*.whl || exit; done
 
 ifdef HAS_CUDA_PLUGIN
 # Without the CPU plugin's wheel, it needs the kit, or another folder with pjrt_c_api.h in PJRT_INCLUDE_DIR.
@@ -82,7 +99,10 @@ first-run:
 	$(if $(HAS_CUDA_PLUGIN),$(DEVICE_PYTHON),PJRT_DEVICE=$(DEVICE) $(PYTHON)) tests/first_run $(RESULTS) --jobs $(JOBS) \
 	  $(if $(HAS_CUDA_PLUGIN),,--python $(BIN)/python) --tests $(DEVICE_TESTS) $(FIRST_RUN_ARGS)
 
-demo: build
+demo: | $(UV)
+	$(UV) pip install --quiet --python $(VENV) --requirement pyproject.toml --group demo \
+	  $(if $(wildcard /usr/share/datasets/fashion-mnist),,--group demo-data)
+	$(INSTALL_LAZULI)
 	$(BIN)/python examples/train_mnist.py $(DEMO_ARGS)
 
 # For example: make bench BENCH_ARGS="mnist --rounds 1" BENCH_JOBS=graphs
@@ -105,6 +125,9 @@ bench-peers: build $(LLAMA_BENCH)
 	$(UV) pip install --quiet --python $(VENV) --group bench
 	$(BIN)/python bench/peer_onnx_runtime.py
 	$(BIN)/python bench/peer_llama_cpp.py --llama-bench $(LLAMA_BENCH) $$(test -x $(LLAMA_BENCH) || echo --only lazuli)
+
+bench-start: install-wheel
+	for venv in $(WHEEL_VENVS); do PATH= $(WHEEL_ENV) $$venv/bin/python bench/import_time.py $(BENCH_ARGS) || exit; done
 
 .venv-llama-cpp/bin/llama-bench:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama-cpp --channel conda-forge 'llama.cpp=*=cpu*' || \
@@ -163,7 +186,7 @@ build-threads: $(VENV)/ready
 	$(BIN)/cmake --build build/threads
 
 # What test-threads, test-fastai and test-torch build and download first.
-prepare-tests: $(FASTAI)/ready $(TORCH_RELEASES:%=.venv-torch-%/ready) build-threads
+prepare-tests: wheel build-threads
 
 test-python: build
 	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS)
@@ -192,9 +215,8 @@ test-jobs: build
 	$(TEST_ENV) $(BIN)/pytest $(TWO_WORKERS) -m "jobs or heavy"
 
 # fastai needs an older torch, so it has its own environment, which gets Lazuli as a wheel.
-test-fastai: $(FASTAI)/ready wheel
-	$(UV) pip install --quiet --python $(FASTAI) --reinstall-package lazuli-xla build/wheel/*.whl
-	$(TEST_ENV) $(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
+test-fastai: install-wheel
+	$(TEST_ENV) $(WHEEL_ENV) $(FASTAI)/bin/pytest --numprocesses 2 --dist loadfile tests/with_fastai
 
 $(FASTAI)/ready: $(VENV)/ready
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(FASTAI)
@@ -203,9 +225,8 @@ $(FASTAI)/ready: $(VENV)/ready
 
 test-torch: $(addprefix test-torch-,$(TORCH_RELEASES))
 
-test-torch-%: .venv-torch-%/ready wheel
-	$(UV) pip install --quiet --python $(<D) --reinstall-package lazuli-xla build/wheel/*.whl
-	$(TEST_ENV) PYTHONDONTWRITEBYTECODE= $(<D)/bin/pytest $(TWO_WORKERS) $(QUICK_TESTS) $(TEST_ARGS)
+test-torch-%: .venv-torch-%/ready install-wheel
+	$(TEST_ENV) $(WHEEL_ENV) $(<D)/bin/pytest $(TWO_WORKERS) $(QUICK_TESTS) $(TEST_ARGS)
 
 .PRECIOUS: .venv-torch-%/ready
 .venv-torch-%/ready: $(VENV)/ready

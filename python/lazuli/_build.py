@@ -19,7 +19,7 @@ from lazuli import _files, _settings, _torch_releases
 
 _TORCH = Path(torch.__file__).parent
 # conda keeps torch's headers and libraries in the environment's own folders.
-_PREFIXES = (_TORCH, Path(sys.prefix))
+PREFIXES = (_TORCH, Path(sys.prefix))
 _FLAGS = (
     "-std=c++20",
     "-O2",
@@ -54,7 +54,10 @@ def _temporary_folder() -> Path:
 
 
 def adapter_name(native: Path) -> str:
-    return f"adapter-torch{torch.__version__}-{_fingerprint(native)}.so"
+    # One version of torch comes in several builds, which their sizes tell apart.
+    size = (_prefix_with("lib/libtorch_cpu.so") / "lib/libtorch_cpu.so").stat().st_size
+    build = (torch.version.git_version, size, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    return f"adapter-torch{torch.__version__}-{fingerprint(native, build)}.so"
 
 
 def _adapter_path(native: Path) -> Path:
@@ -82,18 +85,16 @@ def adapter_library(native: Path) -> Path:
     return library
 
 
-def _fingerprint(native: Path) -> str:
-    # One version of torch comes in several builds, which their sizes tell apart.
-    size = (_prefix_with("lib/libtorch_cpu.so") / "lib/libtorch_cpu.so").stat().st_size
-    build = (torch.version.git_version, size, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"), _FLAGS)
-    digest = hashlib.sha256(repr(build).encode())
+def fingerprint(native: Path, build: tuple[object, ...]) -> str:
+    """Of the sources, the compiler's flags, and these facts about torch's build."""
+    digest = hashlib.sha256(repr((*build, _FLAGS)).encode())
     for source in [native / "lazuli.h", *sorted((native / "adapter").iterdir())]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def _prefix_with(file: str) -> Path:
-    for prefix in _PREFIXES:
+    for prefix in PREFIXES:
         if (prefix / file).exists():
             return prefix
     raise ImportError(f"Lazuli needs torch's {file}, which is not in {_TORCH}. Install torch again.")

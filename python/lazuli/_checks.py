@@ -64,10 +64,15 @@ def _torch_xla() -> str:
     return f"Lazuli's, at {package}"
 
 
-def _is_adapter_cached() -> bool:
-    from lazuli import _build, _native
+def _is_adapter_built() -> bool:
+    from lazuli import _build, _native, _prebuilt
 
-    return os.path.exists(_build.cache_folder() / _build.adapter_name(_native.folder()))
+    _native.core()
+    try:
+        _prebuilt.load(_native.folder())
+    except OSError:
+        return os.path.exists(_build.cache_folder() / _build.adapter_name(_native.folder()))
+    return True
 
 
 def _compiler() -> str:
@@ -75,13 +80,13 @@ def _compiler() -> str:
 
     try:
         command = _build.compiler()
-    except ImportError:
-        if _is_adapter_cached():
+        done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+        if done.returncode != 0:
+            raise RuntimeError(f"`{shlex.join(command)} --version` fails. Name a C++20 compiler in CXX.")
+    except (ImportError, RuntimeError):
+        if _is_adapter_built():
             return "none, and none is needed until torch or Lazuli changes"
         raise
-    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
-    if done.returncode != 0:
-        raise RuntimeError(f"`{shlex.join(command)} --version` fails. Name a C++20 compiler in CXX.")
     return done.stdout.partition("\n")[0]
 
 
@@ -94,7 +99,7 @@ def _adapter_cache() -> str:
     from lazuli import _build
 
     folder = _build.cache_folder()
-    if not _is_adapter_cached():
+    if not _is_adapter_built():
         _require_writable(folder, "LAZULI_CACHE_DIR")
     return str(folder)
 
@@ -113,10 +118,14 @@ def _program_cache() -> str:
 
 
 def _adapter() -> str:
-    from lazuli import _build, _native
+    from lazuli import _native, _prebuilt
 
-    _native.load_adapter()
-    return str(_build.adapter_library(_native.folder()))
+    library = _native.load_adapter()._name
+    try:
+        _prebuilt.load(_native.folder())
+    except OSError as why_not_prebuilt:
+        return f"built on this machine: {library}\n{why_not_prebuilt}".rstrip()
+    return f"came with the wheel: {library}"
 
 
 def _plugins_installed() -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import lazuli
-from lazuli import _build, _c_api, _torch_releases
+from lazuli import _build, _c_api, _prebuilt, _torch_releases
 
 # On import, before any other module trips over something that an older torch lacks.
 _torch_releases.check(torch.__version__)
@@ -33,12 +33,22 @@ def _load(library: Path, advice: str) -> ctypes.CDLL:
 
 @functools.cache
 def core() -> ctypes.CDLL:
-    return _c_api.declare(_load(folder() / "liblazuli.so", "Install lazuli-xla again."))
+    advice = "Install lazuli-xla again: from its sources, if the wheel was built for a newer system."
+    return _c_api.declare(_load(folder() / "liblazuli.so", advice))
 
 
 def load_adapter() -> ctypes.CDLL:
+    """The wheel's own if it fits this torch and loads, and otherwise one that is built here."""
     core()
-    return _load(_build.adapter_library(folder()), "Delete that file, and it will be built again.")
+    try:
+        return _prebuilt.load(folder())
+    except OSError as error:
+        why_not_prebuilt = str(error)
+    try:
+        library = _build.adapter_library(folder())
+    except ImportError as error:
+        raise ImportError(f"{error}\n{why_not_prebuilt}".rstrip()) from error.__cause__
+    return _load(library, "Delete that file, and it will be built again.")
 
 
 def register(adapter: ctypes.CDLL) -> None:

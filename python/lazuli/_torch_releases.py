@@ -28,3 +28,7 @@ def advice_if_untested(version: str) -> str:
         f"This Lazuli was tested up to torch {newest}. "
         f'Upgrade lazuli-xla, or run `pip install "torch=={newest}.*"`.'
     )
+
+
+if __name__ == "__main__":  # For `make wheel TORCH_RELEASES=all`.
+    print(*(f"{OLDEST[0]}.{minor}" for minor in range(OLDEST[1], NEWEST_TESTED[1] + 1)))

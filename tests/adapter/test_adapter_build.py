@@ -1,4 +1,4 @@
-"""Building the adapter on first use. A one-line adapter stands in for the real one, which takes seconds."""
+"""Finding or building the adapter. A one-line adapter stands in for the real one, which takes seconds."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.programs import run_python
 
-from lazuli import _build, _native, _plugins
+from lazuli import _build, _checks, _native, _plugins, _prebuilt
 
 pytestmark = pytest.mark.backends("executor")
 
@@ -119,6 +119,78 @@ def test_a_stand_in_that_another_user_could_fill_is_refused(native, spare, monke
         monkeypatch.setattr("os.geteuid", lambda: 54321)
     with pytest.raises(ImportError, match=r"only you can use.*LAZULI_CACHE_DIR"):
         _build.adapter_library(native)
+
+
+# ---- The adapters that a wheel carries ----
+
+
+@pytest.fixture
+def wheel(native, cache, monkeypatch):
+    """Its adapter, with an empty cache and no compiler."""
+    _prebuilt.add(native)
+    shutil.rmtree(cache)
+    monkeypatch.setattr(_native, "folder", lambda: native)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    return _prebuilt.path(native)
+
+
+def set_build_options(monkeypatch, folder, change):
+    """Gives torch another copy of the header that its build configured."""
+    header = _build._prefix_with(_prebuilt._BUILD_OPTIONS) / _prebuilt._BUILD_OPTIONS
+    touch(folder / _prebuilt._BUILD_OPTIONS).write_text(change(header.read_text()))
+    monkeypatch.setattr(_build, "PREFIXES", (folder, *_build.PREFIXES))
+
+
+def test_a_wheels_adapter_needs_no_compiler_and_no_cache(wheel, cache):
+    cache.write_text("a file")
+    adapter = _native.load_adapter()
+    assert adapter._name == str(wheel) and adapter.answer() == 42
+
+
+def test_the_cpu_and_cuda_builds_of_a_release_share_an_adapter(wheel, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", f"{torch.__version__.partition('+')[0]}+another")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert _native.load_adapter()._name == str(wheel)
+
+
+def test_a_wheels_adapter_serves_no_other_torch_or_source(wheel, native, tmp_path, monkeypatch):
+    release = torch.__version__.partition("+")[0]
+    changes = [
+        lambda patch: patch.setattr(torch, "__version__", f"{release}1"),
+        lambda patch: patch.setattr(torch, "__version__", f"{release}.dev20270101+cpu"),
+        lambda patch: patch.setattr(torch.version, "git_version", "another"),
+        lambda patch: patch.setattr(torch.version, "debug", not torch.version.debug),
+        lambda patch: patch.setattr(_build, "_FLAGS", (*_build._FLAGS, "-D_GLIBCXX_USE_CXX11_ABI=0")),
+        lambda patch: set_build_options(patch, tmp_path, lambda text: f"{text}\n#define C10_USE_GLOG\n"),
+        lambda patch: write_adapter(native, "43"),
+    ]
+    for change in changes:
+        with monkeypatch.context() as patch:
+            change(patch)
+            with pytest.raises(ImportError, match=rf"(?s)apt install g\+\+.*own builds of {release}\.$"):
+                _native.load_adapter()
+    monkeypatch.delenv("CXX")
+    assert _native.load_adapter().answer() == 43
+
+
+def test_a_wheels_adapter_that_does_not_load_is_built_again(wheel, cache, monkeypatch):
+    """It is put where none has been loaded, and asks for a library that this system lacks."""
+    newer = wheel.with_name("newer.so")
+    newer.write_bytes(wheel.read_bytes().replace(b"liblazuli.so\0", b"libnewer1.so\0"))
+    monkeypatch.setattr(_prebuilt, "path", lambda native: newer)
+    with pytest.raises(ImportError, match=r"(?s)apt install g\+\+.*does not load here: libnewer1.so"):
+        _native.load_adapter()
+    with pytest.raises(ImportError, match="apt install"):
+        _checks._compiler()
+    monkeypatch.delenv("CXX")
+    assert _native.load_adapter().answer() == 42
+    assert f"built on this machine: {cache}" in _checks._adapter() and "libnewer1.so" in _checks._adapter()
+
+
+def test_an_adapter_with_an_undefined_symbol_fails_the_wheel(native):
+    write_adapter(native, "[] { int absent(); return absent(); }()")
+    with pytest.raises(OSError, match="undefined symbol"):
+        _prebuilt.add(native)
 
 
 # ---- Finding the plugin. Nothing here loads one. ----

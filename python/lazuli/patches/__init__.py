@@ -15,6 +15,7 @@ def install() -> None:
         hugging_face,
         meshes,
         optimizer_recovery,
+        optimizer_startup,
         optimizer_steps,
         profiler,
         seeds,
@@ -22,7 +23,7 @@ def install() -> None:
         weight_guards,
     )
 
-    optimizers = (adam, optimizer_recovery, optimizer_steps)
+    optimizers = (adam, optimizer_recovery, optimizer_startup, optimizer_steps)
     for module in (
         devices,
         seeds,
