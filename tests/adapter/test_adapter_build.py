@@ -173,24 +173,22 @@ def test_a_wheels_adapter_serves_no_other_torch_or_source(wheel, native, tmp_pat
     assert _native.load_adapter().answer() == 43
 
 
-def test_a_wheels_adapter_that_does_not_load_is_built_again(wheel, cache, monkeypatch):
-    """It is put where none has been loaded, and asks for a library that this system lacks."""
-    newer = wheel.with_name("newer.so")
-    newer.write_bytes(wheel.read_bytes().replace(b"liblazuli.so\0", b"libnewer1.so\0"))
-    monkeypatch.setattr(_prebuilt, "path", lambda native: newer)
-    with pytest.raises(ImportError, match=r"(?s)apt install g\+\+.*does not load here: libnewer1.so"):
+def test_a_wheels_adapter_that_does_not_load_is_built_again(native, cache, monkeypatch):
+    write_adapter(native, "[] { int absent(); return absent(); }()")
+    with pytest.raises(OSError, match="undefined symbol"):
+        _prebuilt.add(native)  # So a wheel's build would fail on this system.
+    for_a_newer_system = _prebuilt.path(native)
+    write_adapter(native, "42")
+    for_a_newer_system.rename(_prebuilt.path(native))
+    monkeypatch.setattr(_native, "folder", lambda: native)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(ImportError, match=r"(?s)apt install g\+\+.*does not load here.*absent"):
         _native.load_adapter()
     with pytest.raises(ImportError, match="apt install"):
         _checks._compiler()
     monkeypatch.delenv("CXX")
     assert _native.load_adapter().answer() == 42
-    assert f"built on this machine: {cache}" in _checks._adapter() and "libnewer1.so" in _checks._adapter()
-
-
-def test_an_adapter_with_an_undefined_symbol_fails_the_wheel(native):
-    write_adapter(native, "[] { int absent(); return absent(); }()")
-    with pytest.raises(OSError, match="undefined symbol"):
-        _prebuilt.add(native)
+    assert f"built on this machine: {cache}" in _checks._adapter() and "absent" in _checks._adapter()
 
 
 # ---- Finding the plugin. Nothing here loads one. ----

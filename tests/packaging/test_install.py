@@ -15,7 +15,6 @@ from pathlib import Path
 import pytest
 from import_time import readme_script
 from packaging.requirements import Requirement
-from packaging.version import Version
 from support import CHECKOUT
 
 pytestmark = pytest.mark.install
@@ -124,9 +123,8 @@ def test_wheel_holds_the_packages_the_core_and_the_adapter_as_source_and_built(d
     native = {f"lazuli/native/{name}" for name in ("liblazuli.so", "lazuli.h", *source_files("adapter"))}
     python = {name.removeprefix("python/") for name in source_files("python")}
     [prebuilt] = names ^ (native | python)
-    assert prebuilt.startswith(
-        f"lazuli/native/prebuilt/adapter-torch{Version(importlib.metadata.version('torch')).public}-"
-    )
+    release = importlib.metadata.version("torch").partition("+")[0]
+    assert prebuilt.startswith(f"lazuli/native/prebuilt/adapter-torch{release}-")
 
 
 @shares_dist
