@@ -28,7 +28,10 @@ def path(native: Path) -> Path:
     So the CPU and CUDA builds of a release share one, and a patch release or a nightly does not.
     """
     release = torch.__version__.partition("+")[0]
-    build = (torch.version.git_version, torch.version.debug, _build_options(), platform.machine())
+    # A torch that was built outside git, as conda's is, names no commit. Only that very build will do.
+    is_commit_known = torch.version.git_version != "Unknown"
+    commit = torch.version.git_version if is_commit_known else _build.adapter_name(native)
+    build = (commit, torch.version.debug, _build_options(), platform.machine())
     return native / "prebuilt" / f"adapter-torch{release}-{_build.fingerprint(native, build)}.so"
 
 

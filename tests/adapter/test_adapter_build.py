@@ -153,6 +153,13 @@ def test_the_cpu_and_cuda_builds_of_a_release_share_an_adapter(wheel, monkeypatc
     assert _native.load_adapter()._name == str(wheel)
 
 
+def test_builds_that_name_no_commit_share_none(native, monkeypatch):
+    monkeypatch.setattr(torch.version, "git_version", "Unknown")
+    first = _prebuilt.path(native)
+    monkeypatch.setattr(torch, "__version__", f"{torch.__version__.partition('+')[0]}+another")
+    assert _prebuilt.path(native) != first
+
+
 def test_a_wheels_adapter_serves_no_other_torch_or_source(wheel, native, tmp_path, monkeypatch):
     release = torch.__version__.partition("+")[0]
     changes = [

@@ -52,6 +52,7 @@ early = torch.optim.SGD([weight], lr=0.5)
 assert "torch._dynamo" not in sys.modules and without[-1] == 0.5
 
 loaded = set(sys.modules)
+assert torch._functorch.config.activation_memory_budget == 1
 assert torch.distributed.nn.all_gather and not hasattr(torch.distributed, "absent")
 import torch._dynamo
 

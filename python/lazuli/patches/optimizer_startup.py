@@ -27,6 +27,7 @@ _STEP_NAMES = {
 }
 # Dynamo imports these, so a script that has made an optimizer can reach them with no import of its own.
 SUBMODULES = {
+    "torch._functorch": ("config",),
     "torch.distributed": ("fsdp", "functional_collectives", "nn", "tensor"),
     "torch.fx.experimental": ("recording", "symbolic_shapes"),
     "torch.fx.passes": ("graph_transform_observer",),
