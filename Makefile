@@ -100,7 +100,7 @@ first-run:
 	  $(if $(HAS_CUDA_PLUGIN),,--python $(BIN)/python) --tests $(DEVICE_TESTS) $(FIRST_RUN_ARGS)
 
 demo: | $(UV)
-	$(UV) pip install --quiet --python $(VENV) --requirement pyproject.toml --group demo \
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --requirement pyproject.toml --group demo \
 	  $(if $(wildcard /usr/share/datasets/fashion-mnist),,--group demo-data)
 	$(INSTALL_LAZULI)
 	$(BIN)/python examples/train_mnist.py $(DEMO_ARGS)
