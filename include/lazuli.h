@@ -136,6 +136,9 @@ typedef struct lz_host {
 
 // An environment variable that is on or off, such as "1", "True" or "no". Any other text is an error.
 LZ_API LZ_MUST_USE lz_status lz_setting_flag(const char *name, bool if_unset, bool *out_is_on);
+// For the logs that settings name. With one write, so that processes can share the file, and a failure leaves
+// none of the text there.
+LZ_API LZ_MUST_USE lz_status lz_file_append(const char *path, const char *text);
 
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
@@ -151,6 +154,8 @@ LZ_API void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool
 // Drops the programs in memory, and what was learned of which slices and sizes change. The disk cache is left
 // alone.
 LZ_API void lz_runtime_forget_programs(void);
+// How many programs are in memory.
+LZ_API int lz_runtime_program_count(void);
 LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
 // "cpu", "cuda" or "tpu", as the plugin names itself.
@@ -305,7 +310,7 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_lend_to_host(const lz_tensor *tensor, con
 LZ_API LZ_MUST_USE lz_status lz_tensor_borrow_from_host(const lz_tensor *tensor, const void *address,
                                                         void (*give_back)(void *context), void *context);
 
-// Has XLA compute all of these pending tensors before anything that reads one. Changes no value. The executor
+// Has XLA compute all of these tensors before anything that reads one. Changes no value. The executor
 // keeps to the recorded order anyway.
 LZ_API LZ_MUST_USE lz_status lz_tensors_barrier(const lz_tensor *tensors, int count);
 
@@ -320,6 +325,8 @@ typedef enum lz_target {
 // The StableHLO that would compute the tensors. Nothing runs. Release the text with lz_string_release.
 LZ_API LZ_MUST_USE lz_status lz_tensors_print(const lz_tensor *tensors, int count, lz_target target,
                                               char **out_text);
+// The same, in portable form, for all that is pending on a device.
+LZ_API LZ_MUST_USE lz_status lz_device_print(int device, char **out_text);
 LZ_API void lz_string_release(char *text);
 
 // ---- Operators ----
@@ -469,6 +476,9 @@ LZ_API void lz_promise_break(lz_promise *promise, const char *reason);
 // From here on, or from the start if XLA_USE_SPMD is set, lz_device_count is 1. Does not start the runtime.
 LZ_API LZ_MUST_USE lz_status lz_runtime_use_spmd(void);
 LZ_API bool lz_runtime_is_spmd(void);
+// From here on, a large upload to a new tensor that has no sharding is split over a mesh of these sizes. With
+// a rank of 0 the mesh is one row of all the devices. Does not start the runtime.
+LZ_API LZ_MUST_USE lz_status lz_runtime_shard_uploads(const int64_t *mesh, int rank);
 // How many devices the plugin has, in either mode. Under SPMD that includes other processes' devices, if the
 // plugin spans them. A device's place among these is its *global number*.
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_count(int *out_count);

@@ -94,6 +94,7 @@ _TEXT, _INTS, _OUT_ADDRESS = ctypes.c_char_p, ctypes.POINTER(ctypes.c_int), ctyp
 # The argument types of the functions that return a status.
 _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_setting_flag": (_TEXT, ctypes.c_bool, ctypes.POINTER(ctypes.c_bool)),
+    "lz_file_append": (_TEXT, _TEXT),
     "lz_runtime_configure": (ctypes.POINTER(RuntimeOptions),),
     "lz_runtime_platform": (ctypes.POINTER(_TEXT),),
     "lz_runtime_backend": (ctypes.POINTER(_TEXT),),
@@ -104,6 +105,8 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_runtime_join": (_INTS, ctypes.c_int),
     "lz_runtime_span": (_INTS, _INTS, ctypes.c_int),
     "lz_runtime_hardware_count": (_INTS,),
+    "lz_runtime_shard_uploads": (ctypes.POINTER(ctypes.c_int64), ctypes.c_int),
+    "lz_device_print": (ctypes.c_int, _OUT_ADDRESS),
     "lz_device_id": (ctypes.c_int, _INTS),
     "lz_promise_poll": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_bool)),
     "lz_promise_open": (ctypes.c_void_p, ctypes.c_bool, _OUT_ADDRESS, _OUT_ADDRESS),
@@ -129,6 +132,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lz_runtime_set_disk_cache": (None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_bool),
     "lz_runtime_set_int4_layout": (None, ctypes.c_int, ctypes.c_bool),
     "lz_runtime_forget_programs": (None,),
+    "lz_runtime_program_count": (ctypes.c_int,),
+    "lz_string_release": (None, ctypes.c_void_p),
     "lz_runtime_release_memory": (None,),
     "lz_runtime_fail_at_exit": (None,),
     "lz_runtime_is_started": (ctypes.c_bool,),

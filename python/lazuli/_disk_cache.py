@@ -16,7 +16,9 @@ class Settings(NamedTuple):
 
 
 def _most_bytes() -> int:
-    text = _settings.text("LAZULI_DISK_CACHE_MIB") or str(_DEFAULT_MIB)
+    # XLA dumps only what it compiles.
+    default = 0 if "--xla_dump_to" in _settings.text("XLA_FLAGS") else _DEFAULT_MIB
+    text = _settings.text("LAZULI_DISK_CACHE_MIB") or str(default)
     if not text.isdecimal() or int(text) >= 2**43:
         raise RuntimeError(
             f"LAZULI_DISK_CACHE_MIB is {text!r}; it must be a whole number of MiB, or 0 for no cache"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lazuli
-from lazuli import _c_api, _cuda, _disk_cache, _exit, _native, _settings
+from lazuli import _c_api, _cuda, _device_plugins, _disk_cache, _exit, _native, _settings, sharding
 from lazuli.offline import programs
 from lazuli.ranks import gpus, place, spanning, tpus
 from lazuli.tpu import chips
@@ -33,6 +33,18 @@ _PLATFORMS = {
         '"lazuli-xla[cuda]"',
     ),
     "TPU": _Platform(("libtpu/libtpu.so",), '"lazuli-xla[tpu]"'),
+}
+
+_SOURCE_LINES = "PT_XLA_DEBUG_LEVEL=2 and profiles name your lines without it, and a program's text has none"
+_HALF = 'use torch.autocast("xla", torch.float16), or XLA_USE_BF16=1'
+# PyTorch/XLA's flags that do nothing here, each with what serves its purpose.
+_UNUSED_FLAGS = {
+    "XLA_IR_DEBUG": _SOURCE_LINES,
+    "XLA_HLO_DEBUG": _SOURCE_LINES,
+    "XLA_USE_F16": _HALF,
+    "XLA_USE_FP16": _HALF,
+    "XLA_DOWNCAST_FP16": _HALF,
+    "XLA_USE_32BIT_LONG": "make the tensors torch.int32",
 }
 
 
@@ -65,6 +77,10 @@ def platform() -> str:
     return "CUDA" if _cuda.gpu_count() and _installed(_PLATFORMS["CUDA"]) else "CPU"
 
 
+def _other_maker(device: str) -> _device_plugins.DevicePlugin | None:
+    return None if device in _PLATFORMS else _device_plugins.find(device)
+
+
 def find_plugin(device: str | None = None) -> Path:
     """By default for `platform()`."""
     device = device or platform()
@@ -76,6 +92,10 @@ def find_plugin(device: str | None = None) -> Path:
             if _is_libtpu(path) and device != "TPU":
                 raise RuntimeError(f"PJRT_DEVICE is {device}, but {variable} is {path}, which is for a TPU")
             return Path(path).absolute()
+    if other := _other_maker(device):
+        if not (library := Path(other.library_path())).is_file():
+            raise RuntimeError(f"the plugin of PJRT_DEVICE={device} is {library}, which is not a file")
+        return library.absolute()
     if device not in _PLATFORMS:
         raise RuntimeError(
             f"PJRT_DEVICE is {device}; it can be {', '.join(_PLATFORMS)}. "
@@ -89,20 +109,24 @@ def find_plugin(device: str | None = None) -> Path:
     )
 
 
-def cpu_device_count() -> int:
-    text = _settings.text("CPU_NUM_DEVICES") or "1"
+def _device_count(variable: str, default: int) -> int:
+    text = _settings.text(variable) or str(default)
     if not text.isdecimal() or not 1 <= int(text) <= _c_api.MOST_DEVICES:
-        raise RuntimeError(
-            f"CPU_NUM_DEVICES is {text!r}; it must be a number from 1 to {_c_api.MOST_DEVICES}"
-        )
+        raise RuntimeError(f"{variable} is {text!r}; it must be a number from 1 to {_c_api.MOST_DEVICES}")
     return int(text)
+
+
+def cpu_device_count() -> int:
+    return _device_count("CPU_NUM_DEVICES", 1)
 
 
 def rank_count() -> int:
     """How many ranks `spawn` starts on this host by default: one for each device."""
     if platform() == "TPU":
         return len(chips.visible())
-    return max(1, _cuda.gpu_count()) if platform() == "CUDA" else cpu_device_count()
+    if platform() == "CUDA":
+        return _device_count("GPU_NUM_DEVICES", max(1, _cuda.gpu_count()))
+    return other.physical_chip_count() if (other := _other_maker(platform())) else cpu_device_count()
 
 
 def _add_cuda_options(options: _c_api.RuntimeOptions, plugin: Path) -> None:
@@ -120,12 +144,19 @@ def _add_cuda_options(options: _c_api.RuntimeOptions, plugin: Path) -> None:
 def _expected_platform(device: str) -> str:
     """A path may name any plugin, unless PJRT_DEVICE names a device too."""
     is_guess = device == "CPU" and not _settings.text("PJRT_DEVICE") and _settings.text("PJRT_LIBRARY_PATH")
-    return "" if is_guess or device == "LIBRARY" else device.lower()
+    return "" if is_guess or device == "LIBRARY" or _other_maker(device) else device.lower()
 
 
-def _notices(running_on: str) -> Iterator[str]:
+def _unused_flags() -> Iterator[str]:
+    for advice in dict.fromkeys(_UNUSED_FLAGS.values()):
+        if names := [name for name, own in _UNUSED_FLAGS.items() if own == advice and _settings.flag(name)]:
+            yield f"{', '.join(names)}: no effect; {advice}."
+
+
+def _notices(running_on: str, unused: list[str]) -> Iterator[str]:
     if old := sorted(name for name in os.environ if name.startswith("XRT_")):
         yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses this host's TPU."
+    yield from unused
     if _settings.text("PJRT_DEVICE") or programs.are_wanted():
         return
     if _settings.text("PJRT_LIBRARY_PATH"):
@@ -146,7 +177,11 @@ def start() -> None:
         if core.lz_runtime_is_started():
             return
         _disk_cache.configure()
-        device = platform()
+        device, unused = platform(), list(_unused_flags())
+        if _settings.flag("XLA_AUTO_SPMD"):
+            sharding.use_spmd(auto=True)
+        if other := _other_maker(device):
+            _device_plugins.configure(other, place.of_process().local_rank, place.of_process().local_size)
         spanning.prepare(device)
         place.share_cores()
         # In a job of several processes CPU_NUM_DEVICES counts the ranks, and each has one device.
@@ -162,7 +197,9 @@ def start() -> None:
             _add_cuda_options(options, find_plugin(device))
         elif device == "TPU":
             tpus.prepare()
-        elif _settings.text("PJRT_LIBRARY_PATH") and not chips.count():  # It might be libtpu, renamed.
+        elif (
+            other or _settings.text("PJRT_LIBRARY_PATH")
+        ) and not chips.count():  # It might be libtpu, renamed.
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         # This fails only in a forked child, where the next call says why.
         with contextlib.suppress(RuntimeError):
@@ -178,5 +215,5 @@ def start() -> None:
         if programs.are_wanted():
             programs.start_writing(core)
         if place.of_process().rank == 0:
-            for notice in _notices((running_on.value or b"").decode(errors="replace")):
+            for notice in _notices((running_on.value or b"").decode(errors="replace"), unused):
                 print(f"lazuli: {notice}", file=sys.stderr)

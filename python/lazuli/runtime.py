@@ -107,6 +107,11 @@ def barrier(tensors: Iterable[torch.Tensor]) -> None:
     _native.call("barrier", list(tensors))
 
 
+def program_count() -> int:
+    """How many programs are in memory."""
+    return int(_native.core().lz_runtime_program_count())
+
+
 def step_count() -> int:
     """How many steps have ended, for any reason, on all devices."""
     return int(_native.core().lz_runtime_step_count())
@@ -139,3 +144,14 @@ def stablehlo(
 ) -> str:
     """The program that would compute the tensors: portable, the CPU executor's, or for a GPU or TPU."""
     return str(_native.call("stablehlo", list(tensors), 3 if tpu else 2 if cuda else int(tuned)))  # lz_target
+
+
+def pending_stablehlo() -> str:
+    """The portable program of all that is pending on the current device."""
+    device_count()
+    core, text = _native.core(), ctypes.c_void_p()
+    core.lz_device_print(current_device(), text)
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        core.lz_string_release(text)

@@ -1,5 +1,6 @@
 """SPMD, in which xla:0 spans all of the plugin's devices, and how its tensors are split over them."""
 
+import ctypes
 import json
 import math
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from lazuli import _native, _settings
+from lazuli import _c_api, _native, _settings
 
 
 class Sharding(NamedTuple):
@@ -38,15 +39,19 @@ class Sharding(NamedTuple):
         return f"{{devices=[{grid}]{devices}{'' if copies == 1 else ' last_tile_dim_replicate'}}}"
 
 
-def use_spmd() -> None:
-    """Does not start the runtime, and cannot be undone."""
+def use_spmd(auto: bool = False) -> None:
+    """Does not start the runtime, and cannot be undone. With `auto`, large uploads are split unasked."""
+    if auto:
+        mesh = _settings.numbers("XLA_AUTO_SPMD_MESH", _c_api.MOST_DEVICES)
+        _native.core().lz_runtime_shard_uploads((ctypes.c_int64 * len(mesh))(*mesh), len(mesh))
     _native.call("use_spmd")
 
 
 def is_spmd() -> bool:
     core = _native.core()
     return bool(core.lz_runtime_is_spmd()) or (
-        not core.lz_runtime_is_started() and _settings.flag("XLA_USE_SPMD")
+        not core.lz_runtime_is_started()
+        and (_settings.flag("XLA_USE_SPMD") or _settings.flag("XLA_AUTO_SPMD"))
     )
 
 

@@ -12,7 +12,7 @@ from lazuli.ranks import collectives, jobs, place
 from lazuli.ranks.calls import describe
 from lazuli.ranks.collectives import check_reduction
 from lazuli.ranks.jobs import Groups
-from torch_xla import _traced_collectives, _transfer
+from torch_xla import _nests, _traced_collectives, _transfer
 from torch_xla._save import save
 from torch_xla._traced_collectives import members_of
 
@@ -281,7 +281,7 @@ def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = (
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """`reduce_fn` of the list of every rank's `data`, whose tensors arrive on the CPU."""
     file = io.BytesIO()
-    save(_transfer.map_tensors(data, lambda tensor: tensor.detach().cpu()), file, master_only=False)
+    save(_nests.map_tensors(data, lambda tensor: tensor.detach().cpu()), file, master_only=False)
     payloads = _exchange("mesh_reduce", tag, file.getvalue(), ())
     return reduce_fn([torch.load(io.BytesIO(payload), weights_only=False) for payload in payloads])
 
@@ -289,6 +289,6 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
 def do_on_ordinals(target: Callable[..., Any], data: Any = (), ordinals: Sequence[int] = (0,)) -> Any:
     """Calls `target(*data)`, with CPU tensors, on some ranks while the others wait."""
     is_chosen = place.current().rank in ordinals
-    result = target(*_transfer.map_tensors(data, _transfer.HostCopier())) if is_chosen else None
+    result = target(*_nests.map_tensors(data, _transfer.HostCopier())) if is_chosen else None
     rendezvous("do_on_ordinals")
     return result

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lazuli import _native
-from torch_xla._steps import sync
+from torch_xla._steps import sync, then_sync
 
 # lz_grouping of lazuli.h.
 _UNGROUPED, _GROUPED, _UNBROKEN = range(3)
@@ -18,22 +18,33 @@ def _one_step(grouping: int, name: str, most_graphs: int | None, graphs: set[int
     if outer == _UNGROUPED:  # An inner block is part of the outer one's step.
         sync()
     outer_digest = core.lz_thread_swap_digest(0)
-    try:
-        core.lz_thread_set_grouping(max(outer, grouping))
-        yield
-    finally:
-        core.lz_thread_set_grouping(outer)
-        graph = core.lz_thread_swap_digest(0)
-        core.lz_thread_swap_digest(hash((outer_digest, graph)))
-    if most_graphs is not None and graph not in graphs:
-        if len(graphs) >= most_graphs:
-            raise RuntimeError(
-                f"{name} traced other operators or shapes than in its earlier calls, and so has more than "
-                f"max_different_graphs={most_graphs} graphs. PT_XLA_DEBUG=1 shows what changes."
-            )
-        graphs.add(graph)
-    if outer == _UNGROUPED:
+    with then_sync() if outer == _UNGROUPED else contextlib.nullcontext():
+        try:
+            core.lz_thread_set_grouping(max(outer, grouping))
+            yield
+        finally:
+            core.lz_thread_set_grouping(outer)
+            graph = core.lz_thread_swap_digest(0)
+            core.lz_thread_swap_digest(hash((outer_digest, graph)))
+        if most_graphs is not None and graph not in graphs:
+            if len(graphs) >= most_graphs:
+                raise RuntimeError(
+                    f"{name} traced other operators or shapes than in its earlier calls, and so has more "
+                    f"than max_different_graphs={most_graphs} graphs. PT_XLA_DEBUG=1 shows what changes."
+                )
+            graphs.add(graph)
+
+
+@contextlib.contextmanager
+def step() -> Iterator[None]:
+    """Makes a block, or each call of a function that it decorates, a step of its own, also if it raises."""
+    if _native.core().lz_thread_is_eager():
+        with compile():
+            yield
+    else:  # Not grouped, so that the device may start on it early.
         sync()
+        with then_sync():
+            yield
 
 
 def compile(

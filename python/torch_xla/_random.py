@@ -1,6 +1,8 @@
 """A device's random state, as the single integer that PyTorch/XLA's callers expect."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 
 import torch
 
@@ -30,3 +32,17 @@ def get_rng_state(device: Device | None = None) -> int:
 def set_rng_state(seed: int, device: Device | None = None) -> None:
     """Restores a state from `get_rng_state`. Any other integer serves as a seed."""
     manual_seed(seed, device)
+
+
+@contextlib.contextmanager
+def fork_rng(device: Device | None = None, enabled: bool = True) -> Iterator[None]:
+    """After the block, the device draws what it would have drawn without it."""
+    if not enabled:
+        yield
+        return
+    generator = lazuli.runtime.default_generator(resolve(device).index)
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)

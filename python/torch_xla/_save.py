@@ -26,19 +26,6 @@ def save(
     With `master_only`, only the first rank of each host writes, or with `global_master` only that of the job.
     No rank waits for another, except that under SPMD all the processes gather each tensor together.
     """
-    here = place.of_process() if place.shares_device else place.current()
-    if master_only and (here.rank if global_master else here.local_rank) != 0:
-        if place.shares_device:
-            with open(os.devnull, "wb") as nowhere:
-                save(data, nowhere, master_only=False)
-        return
-    if isinstance(file_or_path, (str, os.PathLike)):
-        path = Path(file_or_path)
-        if not (folder := path.resolve().parent).is_dir():
-            raise FileNotFoundError(f"cannot save {path}: the folder {folder} does not exist")
-        with _files.replacing(path) as file:
-            save(data, file, master_only=False)
-        return
     to_host = HostCopier()
 
     # Converting while pickling reaches every tensor that is saved, however its owner hands it over.
@@ -49,6 +36,30 @@ def save(
             return NotImplemented
 
     pickler = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
+    write(data, file_or_path, master_only, global_master, pickler)
+
+
+def write(
+    data: Any,
+    file_or_path: str | os.PathLike[str] | IO[bytes],
+    master_only: bool,
+    global_master: bool,
+    pickler: Any = pickle,
+) -> None:
+    """`torch.save`, on the ranks and in the way that `save` describes."""
+    here = place.of_process() if place.shares_device else place.current()
+    if master_only and (here.rank if global_master else here.local_rank) != 0:
+        if place.shares_device:
+            with open(os.devnull, "wb") as nowhere:
+                write(data, nowhere, False, False, pickler)
+        return
+    if isinstance(file_or_path, (str, os.PathLike)):
+        path = Path(file_or_path)
+        if not (folder := path.resolve().parent).is_dir():
+            raise FileNotFoundError(f"cannot save {path}: the folder {folder} does not exist")
+        with _files.replacing(path) as file:
+            write(data, file, False, False, pickler)
+        return
     handled = sys.exception()
     try:
         torch.save(data, file_or_path, pickle_module=pickler)

@@ -13,10 +13,9 @@ from lazuli.ranks import place, spanning
 def use_spmd(auto: bool = False) -> None:
     """From now on there is one xla device, whose steps XLA divides among all the real ones.
 
-    On accelerators those include the devices of the job's other processes, for which this waits.
+    On accelerators those include the devices of the job's other processes, for which this waits. With
+    `auto`, each large tensor that is uploaded from now on is split, as FSDP splits weights and batches.
     """
-    if auto:
-        raise NotImplementedError("use_spmd(auto=True) is not implemented: shard tensors with mark_sharding")
     platform = _plugins.platform()
     if place.of_process().size > 1 and not place.shares_device:
         if platform not in ("CUDA", "TPU"):
@@ -26,7 +25,7 @@ def use_spmd(auto: bool = False) -> None:
             )
         if lazuli.runtime.is_started():
             spanning.require_joined_devices()
-    lazuli.sharding.use_spmd()
+    lazuli.sharding.use_spmd(auto)
     spanning.prepare(platform)
     if place.shares_device:  # At once, so that the processes build their models from one seed.
         lazuli.runtime.start_if_ranks_must_join()
@@ -40,7 +39,8 @@ def is_spmd() -> bool:
 
 def settle_place() -> None:
     """For whoever asks about the job. XLA_USE_SPMD changes the answers before the runtime has started."""
-    if "XLA_USE_SPMD" not in os.environ or place.shares_device or torch.compiler.is_compiling():
+    is_asked_for = "XLA_USE_SPMD" in os.environ or "XLA_AUTO_SPMD" in os.environ
+    if not is_asked_for or place.shares_device or torch.compiler.is_compiling():
         return
     if not lazuli.runtime.is_started():
         spanning.prepare(_plugins.platform())

@@ -10,7 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import lazuli.runtime
-from lazuli import _exit
+from lazuli import _exit, _settings
+from torch_xla.debug.metrics_saver import save_metrics
 
 # Each closure keeps its tensors alive, so a marker waits when the background thread is this far behind.
 _MAX_BACKGROUND_CLOSURES = 100
@@ -73,13 +74,17 @@ def add_step_closure(
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Ends the step: starts all pending work, waits for it if asked, and runs the step closures."""
-    lazuli.runtime.end_step(wait=wait)
+    lazuli.runtime.end_step(wait=wait or _settings.flag("XLA_SYNC_WAIT"))
+    save_metrics()
     _closures.run()
 
 
 @contextlib.contextmanager
-def step() -> Iterator[None]:
-    """Makes a block, or each call of a function that it decorates, a step of its own."""
-    sync()
-    yield
+def then_sync() -> Iterator[None]:
+    """A marker after the block, also if it fails. Ctrl-C and an exit do not wait for one's compile."""
+    try:
+        yield
+    except Exception:
+        sync()
+        raise
     sync()

@@ -1,80 +1,13 @@
 """Moving the tensors inside batches, state dicts and other objects between the host and the device."""
 
 import copy
-import types
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from torch_xla._devices import is_xla_tensor
-
-_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType)
-
-
-def map_tensors(data: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """`data` with each tensor converted, in containers and in objects' attributes. `data` is not changed.
-
-    What appears twice is converted once, and what holds no converted tensor is not copied.
-    """
-    results: dict[int, Any] = {}
-    visited = []  # Kept alive, so that no id is reused.
-
-    def visit(item: Any) -> Any:
-        if id(item) not in results:
-            visited.append(item)
-            results[id(item)] = item  # Ends a cycle.
-            results[id(item)] = convert(item) if isinstance(item, torch.Tensor) else _rebuild(item, visit)
-        return results[id(item)]
-
-    try:
-        return visit(data)
-    finally:
-        # `visit` refers to itself, so the tensors would otherwise live until the next garbage collection.
-        results.clear()
-        visited.clear()
-
-
-def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:
-    if isinstance(item, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return item._replace(
-            data=visit(item.data),
-            sorted_indices=visit(item.sorted_indices),
-            unsorted_indices=visit(item.unsorted_indices),
-        )
-
-    def changed(pairs: Any) -> dict[Any, Any]:
-        return {key: new for key, old in pairs if (new := visit(old)) is not old}
-
-    entries = {}
-    if isinstance(item, dict):
-        entries = changed(item.items())
-    elif isinstance(item, (list, tuple, deque)):
-        entries = changed(enumerate(item))
-    if entries and isinstance(item, tuple):
-        values = [entries.get(index, old) for index, old in enumerate(item)]
-        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
-
-    attributes = {} if isinstance(item, _NOT_DATA) else changed(_attributes(item).items())
-    if not entries and not attributes:
-        return item
-    result = copy.copy(item)
-    for key, value in entries.items():
-        result[key] = value
-    for name, value in attributes.items():
-        object.__setattr__(result, name, value)  # Also sets a frozen dataclass's.
-    return result
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    """What is in an object's __dict__ and __slots__."""
-    state: Any = (
-        object.__getstate__(item) if hasattr(item, "__dict__") or hasattr(item, "__slots__") else None
-    )
-    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
-    return {**(in_dict or {}), **(in_slots or {})}
+from torch_xla._nests import map_tensors
 
 
 def check_sharding(sharding: Any) -> None:

@@ -1,12 +1,15 @@
 """The hardware, and this process's place in the job."""
 
 import os
+import socket
 
 import lazuli.runtime
+import lazuli.sharding
 from lazuli import _disk_cache, _native, _plugins, _settings
 from lazuli.ranks import place
+from lazuli.tpu import hosts
 from torch_xla import _spmd_mode
-from torch_xla._devices import device_count
+from torch_xla._devices import Device, device_count, resolve
 from torch_xla._spmd_mode import addressable_runtime_device_count as addressable_runtime_device_count
 from torch_xla._spmd_mode import global_runtime_device_attributes as global_runtime_device_attributes
 from torch_xla._spmd_mode import global_runtime_device_count as global_runtime_device_count
@@ -20,6 +23,37 @@ def device_type() -> str:
     if requested in ("CPU", "CUDA", "TPU") and not lazuli.runtime.is_started():
         return _plugins.platform()
     return lazuli.runtime.platform().upper()
+
+
+def set_device_type(pjrt_device: str) -> None:
+    """Sets PJRT_DEVICE. Raises if the runtime has already started on another platform."""
+    if lazuli.runtime.is_started() and device_type() != pjrt_device.upper().replace("GPU", "CUDA"):
+        raise RuntimeError(
+            f"Can't change device type to {pjrt_device}: the runtime has started on {device_type()}"
+        )
+    os.environ["PJRT_DEVICE"] = pjrt_device
+
+
+def runtime_device_attributes(device: Device) -> dict[str, object]:
+    """What the plugin says of one of this process's devices, such as a TPU's "coords"."""
+    return lazuli.sharding.attributes_of(lazuli.sharding.local_devices()[resolve(device).index])
+
+
+def get_master_ip() -> str:
+    """The address of the job's first host, from MASTER_ADDR or TPU_WORKER_HOSTNAMES, or else of loopback."""
+    name = _settings.text("MASTER_ADDR")
+    if not name and _plugins.platform() == "TPU" and hosts.are_several():
+        name = hosts.several().names[0]
+    try:
+        found = socket.getaddrinfo(name or "127.0.0.1", None)
+    except (OSError, UnicodeError) as error:
+        raise RuntimeError(f"the job's first host is {name!r}, which has no address: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def get_num_cached_compilation_graph() -> int:
+    """How many programs are in memory."""
+    return lazuli.runtime.program_count()
 
 
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:

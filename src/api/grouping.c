@@ -1,11 +1,23 @@
 // Eager mode, and the blocks in which a thread keeps its operators in one step.
-#include "runtime/device.h"
+#include "api/runtime.h"
+#include "base/settings.h"
 
-static atomic_bool is_eager;
+enum { kUnsettled = -1 };
+static const char kEagerSetting[] = "XLA_USE_EAGER_DEBUG_MODE";
+static atomic_int eagerness = kUnsettled;
 
-bool lz_runtime_set_eager(bool is_on) { return atomic_exchange(&is_eager, is_on); }
+static bool is_eager(int state) { return state == kUnsettled ? lz_setting_is_on(kEagerSetting) : state; }
 
-bool lz_thread_is_eager(void) { return is_eager && lz_this_thread.grouping == LZ_UNGROUPED; }
+lz_status lz_eager_read_environment(void) {
+  bool is_on = false;
+  LZ_TRY(lz_setting_flag(kEagerSetting, false, &is_on));
+  atomic_compare_exchange_strong(&eagerness, &(int){kUnsettled}, is_on);
+  return NULL;
+}
+
+bool lz_runtime_set_eager(bool is_on) { return is_eager(atomic_exchange(&eagerness, is_on)); }
+
+bool lz_thread_is_eager(void) { return is_eager(eagerness) && lz_this_thread.grouping == LZ_UNGROUPED; }
 
 lz_grouping lz_thread_grouping(void) { return lz_this_thread.grouping; }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "api/dumps.h"
 #include "backends/cpu/backend.h"
 #include "backends/xla/backend.h"
 #include "backends/xla/disk.h"
@@ -14,7 +15,6 @@
 #include "base/metrics.h"
 #include "base/precision.h"
 #include "base/settings.h"
-#include "diagnostics/explain.h"
 
 enum { kExitGraceNs = 1000000000, kExitPollUs = 1000 };
 
@@ -114,12 +114,16 @@ static lz_status apply_backend(void) {
 }
 
 static lz_status start(void) {
-  bool has_executor = true, pads = true, is_spmd = false, is_explained = false;
+  bool has_executor = true, pads = true, is_spmd = false;
+  const lz_observer *observer = NULL;
+  const char *xla_flags = lz_setting_text("XLA_FLAGS");
+  const bool wants_xla_dumps = xla_flags && strstr(xla_flags, "--xla_dump_to");
   LZ_TRY(lz_precision_read_environment());
-  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", true, &has_executor));
+  LZ_TRY(lz_setting_flag("LAZULI_CPU_KERNELS", !wants_xla_dumps, &has_executor));
   LZ_TRY(lz_setting_flag("LAZULI_PADDING", true, &pads));
   LZ_TRY(lz_setting_flag("XLA_USE_SPMD", false, &is_spmd));
-  LZ_TRY(lz_setting_flag("PT_XLA_DEBUG", false, &is_explained));  // Read again at each use.
+  LZ_TRY(lz_dumps_start(&observer));
+  LZ_TRY(lz_eager_read_environment());
   if (!has_executor) runtime.cpu_backend = LZ_CPU_XLA;
   if (is_spmd) runtime.is_spmd = true;
   // Only a plugin can say what it is for, so one that the user has named is loaded at once.
@@ -135,7 +139,7 @@ static lz_status start(void) {
   }
   lz_backend *backend = NULL;
   LZ_TRY(choose_backend(&backend));
-  runtime.cache = lz_cache_create(&lz_explainer);
+  runtime.cache = lz_cache_create(observer);
   runtime.devices = lz_alloc((size_t)runtime.device_count * sizeof(lz_device));
   for (int i = 0; i < runtime.device_count; i++) {
     LZ_TRY(lz_device_init(&runtime.devices[i], i, backend, runtime.cache));
@@ -385,6 +389,8 @@ void lz_runtime_forget_programs(void) {
   }
   lz_cache_clear(runtime.cache);
 }
+
+int lz_runtime_program_count(void) { return lz_runtime_is_started() ? lz_cache_count(runtime.cache) : 0; }
 
 int64_t lz_runtime_step_count(void) {
   int64_t count = 0;

@@ -14,6 +14,9 @@ LZ_MUST_USE lz_status lz_runtime_xla(lz_backend **out_backend);
 // is touched.
 bool lz_runtime_is_forked(void);
 
+// Settles whether eager mode starts on, unless lz_runtime_set_eager has.
+LZ_MUST_USE lz_status lz_eager_read_environment(void);
+
 // Of the GPU in use, or else the one that programs are written for, or else an H100.
 int lz_runtime_compute_capability(void);
 

@@ -3,12 +3,14 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "api/capture.h"
 #include "backends/cpu/backend.h"
 #include "backends/xla/lower.h"
 #include "base/trace.h"
 #include "ops/driver.h"
+#include "runtime/step.h"
 #include "tensor/preferred_sharding.h"
 
 lz_status lz_device_of(const lz_storage *storage, lz_device **out_device) {
@@ -96,6 +98,7 @@ lz_status lz_tensor_upload(const lz_tensor *tensor, const void *data, const int6
   LZ_TRY(check_elements(tensor));
   lz_device_lock(device);
   lz_status status = lz_tensor_validate(tensor);
+  if (!status) status = lz_auto_shard(tensor);
   const lz_sharding *sharding = status ? NULL : lz_tensor_upload_sharding(tensor);
   LZ_TRY(lz_unlock_with(device, status));
   if (lz_span_bytes(lz_tensor_span(tensor)) == 0) return NULL;
@@ -177,6 +180,23 @@ lz_status lz_tensors_print(const lz_tensor *tensors, int count, lz_target target
   lz_lowering lowering = {target, lz_runtime_compute_capability()};
   lz_status status = target == LZ_TARGET_TUNED_CPU ? lz_cpu_print(program, out_text)
                                                    : lz_program_lower(program, lowering, out_text);
+  lz_program_release(program);
+  return status;
+}
+
+lz_status lz_device_print(int device, char **out_text) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  lz_device_lock(found);
+  lz_step_preview(&found->plan, &found->recording, found->numerics);
+  lz_program *program = lz_plan_to_program(&found->plan);
+  lz_device_unlock(found);
+  lz_status status = NULL;
+  if (program->outputs.count) {
+    status = lz_program_lower(program, (lz_lowering){LZ_TARGET_PORTABLE}, out_text);
+  } else {
+    *out_text = strdup("func.func @main() {\n  func.return\n}\n");
+  }
   lz_program_release(program);
   return status;
 }

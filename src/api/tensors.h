@@ -13,6 +13,8 @@ LZ_MUST_USE lz_status lz_check_tensors(const lz_device *device, const lz_tensor 
 LZ_MUST_USE lz_status lz_stage(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage);
 // Also ends the step.
 LZ_MUST_USE lz_status lz_stage_and_cut(lz_device *device, const lz_tensor *tensor, lz_storage **out_storage);
+// Under the lock, before an upload: gives the tensor the sharding of lz_runtime_shard_uploads, if any.
+LZ_MUST_USE lz_status lz_auto_shard(const lz_tensor *tensor);
 // Call after recording. If the step cannot end, the outputs are released.
 LZ_MUST_USE lz_status lz_run_if_eager(lz_device *device, lz_outputs *outputs);
 

@@ -9,7 +9,6 @@
 
 #include "base/metrics.h"
 #include "base/names.h"
-#include "base/settings.h"
 
 enum { kPollNs = 50000000, kClaimNs = 20000000, kSecondNs = 1000000000 };
 
@@ -46,8 +45,6 @@ bool lz_host_all_gather(const int64_t *words, int count, int64_t *out_words, int
   bool (*gather)(const int64_t *, int, int64_t *, int) = all_gather;
   return gather && gather(words, count, out_words, out_count);
 }
-
-bool lz_host_wants_debug(void) { return lz_setting_is_on("PT_XLA_DEBUG"); }
 
 void lz_monitor_init(lz_monitor *monitor) {
   pthread_condattr_t attributes;

@@ -11,8 +11,6 @@ const char *lz_host_user_line(void);
 void lz_host_warn(const char *message);
 // As lz_host describes. Hold no lock.
 bool lz_host_all_gather(const int64_t *words, int count, int64_t *out_words, int out_count);
-// Whether PT_XLA_DEBUG is set, as of now.
-bool lz_host_wants_debug(void);
 
 static inline const char *lz_line_or_unknown(const char *line) { return *line ? line : "an unknown line"; }
 

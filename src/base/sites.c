@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/debug.h"
 #include "base/host.h"
 #include "base/memory.h"
 #include "base/names.h"
@@ -48,6 +49,6 @@ void lz_fallback_add(const char *op, int64_t start_ns) {
   const char *name = lz_name_intern(op), *line = lz_host_user_line();
   lz_counter_add(name, 1);
   lz_trace_add((lz_trace_event){LZ_TRACE_FALLBACK, .name = name, line, .start_ns = start_ns, end_ns});
-  if (lz_site_add(LZ_SITE_FALLBACK, name, line, end_ns - start_ns, NULL) == 1 && lz_host_wants_debug())
-    fprintf(stderr, "lazuli: %s runs on the host, at %s\n", name, lz_line_or_unknown(line));
+  if (lz_site_add(LZ_SITE_FALLBACK, name, line, end_ns - start_ns, NULL) == 1 && lz_debug_is_on())
+    lz_debug_print("lazuli: %s runs on the host, at %s\n", name, lz_line_or_unknown(line));
 }

@@ -1,8 +1,8 @@
 #include "diagnostics/explain.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
+#include "base/debug.h"
 #include "base/host.h"
 #include "base/names.h"
 #include "base/sites.h"
@@ -139,10 +139,14 @@ static void warn_of_storm(const char *line, const char *summary, const char *adv
   free(text.items);
 }
 
-static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut_line) {
+const char *lz_cut_cause_name(lz_cut_cause cause) {
   static const char *const kCauses[] = {
       "a marker or an optimizer", "a read",          "a cap on its size", "a collective",
       "a marker or an optimizer", "an early launch", "eager mode"};
+  return kCauses[cause];
+}
+
+static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut_line) {
   const lz_change_info *info = &self->change.info;
   const char *line = *self->change.line ? self->change.line : cut_line;
   int64_t end_ns = self->end_ns ? self->end_ns : lz_now_ns();
@@ -156,16 +160,16 @@ static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut
     lz_trace_add((lz_trace_event){self->was_on_disk ? LZ_TRACE_LOAD : LZ_TRACE_COMPILE, .name = info->name,
                                   line, lz_name_intern(detail.items), self->start_ns, end_ns, self->number});
   }
-  if (lz_host_wants_debug()) {
-    fprintf(stderr,
-            "lazuli: %s program %d (%d operator%s, %.2f s): %s\n  what:  %s\n  where: %s\n"
-            "  ended: by %s, at %s\n  to do: %s\n",
-            self->was_on_disk ? "loaded"
-            : self->end_ns    ? "compiled"
-                              : "still compiling",
-            self->number, self->call_count, self->call_count == 1 ? "" : "s",
-            (double)(end_ns - self->start_ns) * 1e-9, info->name, summary.items, lz_line_or_unknown(line),
-            kCauses[cause], lz_line_or_unknown(cut_line), info->advice);
+  if (lz_debug_is_on()) {
+    lz_debug_print(
+        "lazuli: %s program %d (%d operator%s, %.2f s): %s\n  what:  %s\n  where: %s\n"
+        "  ended: by %s, at %s\n  to do: %s\n",
+        self->was_on_disk ? "loaded"
+        : self->end_ns    ? "compiled"
+                          : "still compiling",
+        self->number, self->call_count, self->call_count == 1 ? "" : "s",
+        (double)(end_ns - self->start_ns) * 1e-9, info->name, summary.items, lz_line_or_unknown(line),
+        lz_cut_cause_name(cause), lz_line_or_unknown(cut_line), info->advice);
   } else if (is_storm(self, line)) {
     warn_of_storm(line, summary.items, info->advice);
   }

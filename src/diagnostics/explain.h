@@ -8,4 +8,7 @@
 
 extern const lz_observer lz_explainer;
 
+// What ended a step, such as "a read".
+const char *lz_cut_cause_name(lz_cut_cause cause);
+
 #endif  // LZ_DIAGNOSTICS_EXPLAIN_H_

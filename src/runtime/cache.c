@@ -86,14 +86,21 @@ static void make_room(lz_cache *cache) {
   }
 }
 
+lz_status lz_compiled_report(const lz_compiled *compiled, lz_status status) {
+  const lz_observer *observer = compiled->cache->observer;
+  return status && compiled->program && observer->failed ? observer->failed(compiled->program, status)
+                                                         : status;
+}
+
 static void prepare(lz_compiled *compiled) {
   int64_t start_ns = lz_now_ns();
   lz_status status = compiled->backend->prepare(compiled->backend, compiled->program, &compiled->prepared);
-  compiled->error = lz_status_prefix(status, "the step did not compile");
+  compiled->error = lz_status_prefix(lz_compiled_report(compiled, status), "the step did not compile");
   bool was_on_disk = compiled->prepared.was_on_disk;
   lz_counter_add(was_on_disk ? "CachedCompile" : "UncachedCompile", 1);
   if (!was_on_disk) lz_metric_add_time_since("CompileTime", start_ns);
   if (compiled->explanation) compiled->cache->observer->prepared(compiled->explanation, was_on_disk);
+  if (compiled->cache->observer->failed) return;
   lz_program_release(compiled->program);
   compiled->program = NULL;
 }
@@ -184,6 +191,13 @@ void lz_cache_clear(lz_cache *cache) {
   lz_monitor_lock(&cache->monitor);
   while (cache->entries.count) lz_compiled_release(cache->entries.items[--cache->entries.count]);
   lz_monitor_unlock(&cache->monitor);
+}
+
+int lz_cache_count(lz_cache *cache) {
+  lz_monitor_lock(&cache->monitor);
+  const int count = cache->entries.count;
+  lz_monitor_unlock(&cache->monitor);
+  return count;
 }
 
 bool lz_cache_is_compiling(lz_cache *cache) { return cache->compiling > 0; }

@@ -13,7 +13,7 @@ typedef struct lz_compiled {
   lz_cache *cache;
   lz_backend *backend;
   lz_hash128 hash;
-  lz_program *program;          // Until it is prepared.
+  lz_program *program;          // Until it is prepared, unless the observer is told of failures.
   lz_explanation *explanation;  // May be NULL.
   double work;                  // The sum of lz_node_work.
   int64_t last_use;
@@ -43,11 +43,14 @@ LZ_MUST_USE lz_status lz_cache_get(lz_cache *cache, lz_backend *backend, const l
 lz_compiled *lz_cache_adopt(lz_cache *cache, lz_backend *backend, lz_prepared prepared);
 // Entries that are in use last until they are released.
 void lz_cache_clear(lz_cache *cache);
+int lz_cache_count(lz_cache *cache);
 bool lz_cache_is_compiling(lz_cache *cache);
 
 // Both wait until the entry is done, and return its error. Only the second may be called under a lock.
 LZ_MUST_USE lz_status lz_compiled_await(lz_compiled *compiled);
 LZ_MUST_USE lz_status lz_compiled_await_uninterrupted(lz_compiled *compiled);
+// Takes over the outcome of its compile or of a run, and lets the observer add to an error.
+LZ_MUST_USE lz_status lz_compiled_report(const lz_compiled *compiled, lz_status status);
 void lz_compiled_release(lz_compiled *compiled);
 
 #endif  // LZ_RUNTIME_CACHE_H_

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include "base/debug.h"
 #include "base/precision.h"
 #include "base/trace.h"
 
@@ -112,6 +113,8 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       return status;
     }
     job = lz_step_commit(chosen, recording, only, flags, compiled);
+    const lz_observer *observer = lz_cache_observer(device->cache);
+    if (observer->queued) observer->queued(chosen, recording->device);
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->is_held = chosen->assignment.spans_processes;
     if (job->is_held) *out_held = (held_step){job, lz_step_digest_of(job, device->shared_step_count++)};
@@ -338,7 +341,7 @@ static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_s
     return lz_device_download_copy(device, tensor, NULL, shard, out_data, data_strides);
   }
   // A small step has already run on this thread, and asking for the user's line would take as long again.
-  bool is_watched = lz_cache_explains(device->recording.backend) || lz_host_wants_debug();
+  bool is_watched = lz_cache_explains(device->recording.backend) || lz_debug_is_on();
   int64_t start = lz_now_ns();
   lz_status status = lz_launcher_await_snapshot(device->launcher, &snapshot,
                                                 is_watched && device->step_count != steps_before);

@@ -82,6 +82,7 @@ static void fail(lz_job *job, lz_status status) {
   if (job->failure) {
     lz_status_release(status);
   } else if (status) {
+    status = lz_compiled_report(job->compiled, status);
     job->failure = lz_failure_create(lz_status_prefix(status, "a step failed, and was undone"), job->thread);
     LZ_PUSH(job->failures, job->failure);
   }

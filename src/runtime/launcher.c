@@ -1,8 +1,8 @@
 #include "runtime/launcher.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
+#include "base/debug.h"
 #include "base/sites.h"
 #include "base/trace.h"
 
@@ -223,9 +223,8 @@ static lz_status await_at_line(lz_launcher *launcher, const char *name, bool is_
   lz_status status = lz_monitor_await(&launcher->monitor, is_met_or_gives_way, &(condition){done, context});
   launcher->waiting--;
   lz_trace_add((lz_trace_event){LZ_TRACE_WAIT, launcher->device, name, line, .start_ns = start_ns});
-  if (is_sync && lz_site_add(LZ_SITE_SYNC, name, line, lz_now_ns() - start_ns, NULL) == 1 &&
-      lz_host_wants_debug())
-    fprintf(stderr, "lazuli: the host stops for the device at %s (a %s)\n", lz_line_or_unknown(line), name);
+  if (is_sync && lz_site_add(LZ_SITE_SYNC, name, line, lz_now_ns() - start_ns, NULL) == 1 && lz_debug_is_on())
+    lz_debug_print("lazuli: the host stops for the device at %s (a %s)\n", lz_line_or_unknown(line), name);
   return status;
 }
 

@@ -26,6 +26,10 @@ typedef struct lz_observer {
   void (*release)(lz_explanation *explanation);
   // This thread has ended a step, and holds no lock.
   void (*cut)(lz_cut_cause cause);
+  // May be NULL. This thread is queueing a step, and `cut` follows. Locks are held.
+  void (*queued)(const lz_plan *plan, int device);
+  // May be NULL. Takes over the error of a program's compile or run, and gives the one to raise.
+  lz_status (*failed)(const lz_program *program, lz_status error);
 } lz_observer;
 
 #endif  // LZ_RUNTIME_OBSERVER_H_

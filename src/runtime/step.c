@@ -66,6 +66,13 @@ lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, 
   return flags;
 }
 
+void lz_step_preview(lz_plan *plan, const lz_recording *recording, lz_numerics numerics) {
+  lz_storage *all = NULL;
+  lz_plan_begin(plan, &recording->graph, numerics);
+  for (walk each = walk_over(recording, &all); advance(&each);) lz_plan_want(plan, each.region->value);
+  lz_plan_finish(plan, /*may_donate=*/false);
+}
+
 // For a value of the recording.
 static int output_of(const lz_plan *plan, lz_value value) {
   if (!plan->exact) return lz_plan_output_of(plan, value);

@@ -8,6 +8,8 @@
 // Plans the checks, and the values of one storage or, if `only` is NULL, of all. Returns the error flags, or
 // NULL if there are no checks.
 lz_value lz_step_plan(lz_plan *plan, lz_recording *recording, lz_storage *only, lz_numerics numerics);
+// Plans every pending value only to look at it, and so changes nothing in the recording.
+void lz_step_preview(lz_plan *plan, const lz_recording *recording, lz_numerics numerics);
 // Takes over `compiled`, which is the plan's, and gives each of those storages the job's promised arrays. The
 // plan may be the padded form of that one.
 lz_job *lz_step_commit(const lz_plan *plan, lz_recording *recording, lz_storage *only, lz_value flags,

@@ -93,6 +93,21 @@ def test_step_is_a_block_and_a_decorator():
     assert [inside.tolist(), results[1].tolist()] == [[0, 4, 8], [0, 2, 4]]
 
 
+@pytest.mark.parametrize("block", [torch_xla.step, torch_xla.compile])
+@pytest.mark.parametrize("is_eager", [False, True])
+@pytest.mark.parametrize(("error", "steps"), [(KeyError, 1), (KeyboardInterrupt, 0)])
+def test_a_block_that_fails_ends_its_step(block, is_eager, error, steps):
+    torch_xla.sync()
+    before, seen = runs(), []
+    with pytest.raises(error), torch_xla.experimental.eager_mode_context(is_eager), block():
+        result = doubled().neg()
+        xm.add_step_closure(seen.append, ["called"])
+        raise error
+    assert (runs() - before, len(seen)) == (steps, steps)
+    torch_xla.sync()
+    assert (result.tolist(), seen) == ([0, -2, -4], ["called"])
+
+
 def test_closures_run_once_and_in_order_after_the_marker():
     seen = []
     xm.add_step_closure(lambda tensor: seen.append(tensor.tolist()), args=(doubled(),))

@@ -6,6 +6,7 @@ import importlib.metadata
 import inspect
 import operator
 import re
+import types
 
 import psutil
 import pytest
@@ -30,7 +31,13 @@ NAMES = {
         compile(f,full_graph,name,max_different_graphs,custom_compile_options)
         launch(fn,args,start_method,debug_single_process) manual_seed(seed,device)
         save_as_stablehlo save_torch_model_as_stablehlo
-        _XLAC._xla_metrics_report _XLAC._xla_get_tensor_id""",
+        version.__version__""",
+    "._XLAC": """_xla_metrics_report _xla_get_tensor_id _xla_get_default_device _xla_get_devices _xla_real_devices
+        _xla_sync_multi _xla_tensors_from_aten _xla_counter_names _xla_counter_value _xla_optimization_barrier_
+        _xla_set_mat_mul_precision _xla_get_mat_mul_precision _xla_set_use_full_mat_mul_precision
+        _xla_runtime_is_initialized _get_xla_tensors_text _get_xla_tensors_hlo _get_xla_sharding_spec
+        _get_xla_tensor_dimension_size _get_xla_tensor_shape_type _get_xla_tensor_debug_info _get_git_revs
+        _get_executed_fallback_ops _replace_xla_tensor _init_xla_lazy_backend""",
     ".core.xla_model": """xla_device(n,devkind) get_xla_supported_devices(devkind,max_devices)
         xrt_world_size(defval) get_ordinal(defval) get_local_ordinal is_master_ordinal(local)
         master_print(args,fd,local,flush) set_replication(device,devices) mark_step(wait,reset_scope)
@@ -50,7 +57,10 @@ NAMES = {
         save(data,file_or_path,master_only,global_master) _maybe_convert_to_cpu(data,convert)
         send_cpu_data_to_device(datas,device,input_sharding) get_rng_state(device) set_rng_state(seed,device)
         get_memory_info(device) RateTracker(smooth_factor) RateTracker.add RateTracker.rate
-        RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)""",
+        RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)
+        optimization_barrier_(tensors) fork_rng(device,enabled) xla_rendezvous(payload,ordinals,tag)
+        check_view_sharing(obj) xla_device_hw(device) xla_real_devices(devices) is_xla_tensor(tensor)
+        all_to_all(value,split_dimension,concat_dimension,split_count,groups,pin_layout)""",
     ".stablehlo": """exported_program_to_stablehlo(exported_model,options)
         save_as_stablehlo(exported_model,stablehlo_dir,options)
         save_torch_model_as_stablehlo(torchmodel,args,path,options)
@@ -60,13 +70,15 @@ NAMES = {
         StableHLOGraphModule.get_stablehlo_text(self,method_name)
         StableHLOGraphModule.get_stablehlo_bytecode(self,method_name)""",
     ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
-        using_pjrt use_spmd(auto) initialize_cache(path,readonly)""",
+        using_pjrt use_spmd(auto) initialize_cache(path,readonly) is_spmd get_master_ip
+        local_process_count local_device_count addressable_device_count global_device_count
+        set_device_type(pjrt_device) runtime_device_attributes(device) get_num_cached_compilation_graph""",
     ".core.functions": """all_gather(value,dim) distributed_mm(w,x,split)
         SyncBatchNorm(num_features,eps,momentum)""",
     ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
     ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
     ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer
-        CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group)""",
+        CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group,chkpt_on_preemption)""",
     ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
         ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
     ".distributed.xla_multiprocessing": """spawn(fn,args,nprocs,join,daemon,start_method) MpModelWrapper.to
@@ -74,11 +86,20 @@ NAMES = {
     ".distributed.data_parallel": "DataParallel(network,device_ids) Context.getattr_or",
     ".utils.utils": """SampleGenerator(data,sample_count)
         FnDataGenerator(func,batch_size,gen_tensor,dims,count)
-        getenv_as(name,type,defval) as_list(t)""",
+        getenv_as(name,type,defval) as_list(t) check_env_flag(name,default) eprint null_print
+        get_print_fn(debug) timed(fn,msg,printfn) TimedScope(msg,printfn) TmpFolder get_free_tcp_ports(n)
+        parallel_work(num_workers,fn) for_each_instance(value,select_fn,fn)
+        for_each_instance_rewrite(value,select_fn,fn) DataWrapper.get_tensors DataWrapper.from_tensors""",
+    ".utils.serialization": "save(data,path,master_only,global_master) load(path) TensorReference",
+    ".utils.dlpack": "to_dlpack(xla_tensor) from_dlpack(ext_tensor)",
+    ".backends": "set_mat_mul_precision(precision) get_mat_mul_precision",
+    ".debug.metrics_saver": "save_metrics(metrics_file)",
+    ".debug.model_comparator": """configure(save_dir) save(name,tensor,step)
+        compare(save_dir1,save_dir2,rtol,atol,max_diffs) compare_tensors(tensor1,tensor2,rtol,atol,max_diffs)""",
     ".debug.metrics": """metrics_report counter_names counter_value(name) metric_data(name)
-        short_metrics_report clear_all executed_fallback_ops""",
+        metric_names short_metrics_report clear_all executed_fallback_ops""",
     ".debug.profiler": "start_server(port,only_on_master) Trace(name) StepTrace(name) trace_detached",
-    ".test.test_utils": """now get_summary_writer(logdir) close_summary_writer
+    ".test.test_utils": """mp_test(func) now get_summary_writer(logdir) close_summary_writer
         write_to_summary(summary_writer,global_step,dict_to_write,write_xla_metrics)
         print_training_update(device,step,loss,rate,global_rate,epoch,summary_writer)
         print_test_update(device,accuracy,epoch,step)""",
@@ -87,11 +108,13 @@ NAMES = {
     ".distributed.xla_backend": "ProcessGroupXla",
     ".distributed.fsdp": """XlaFullyShardedDataParallel checkpoint_module
         consolidate_sharded_model_checkpoints
-        wrap.size_based_auto_wrap_policy wrap.transformer_auto_wrap_policy""",
+        wrap.size_based_auto_wrap_policy wrap.transformer_auto_wrap_policy
+        utils.apply_xla_patch_to_nn_linear(module,patched_function)""",
     ".distributed.spmd": """Mesh(device_ids,mesh_shape,axis_names) mark_sharding(t,mesh,partition_spec)
         HybridMesh(ici_mesh_shape,dcn_mesh_shape,axis_names) apply_backward_optimization_barrier(m)
         ShardingSpec(mesh,partition_spec,minibatch) set_global_mesh get_global_mesh xla_distribute_tensor
-        xla_distribute_module""",
+        xla_distribute_module auto_policy clear_sharding get_1d_mesh XLAShardedTensor XLAPatchedLinear.apply
+        xla_patched_nn_linear_forward(m,input) xla_sharding.apply_xla_patch_to_nn_linear(module)""",
     ".core.dynamo_bridge": "extract_compiled_graph",
     "._internal.tpu": "num_available_devices get_tpu_env",
     ".experimental": "eager_mode(enable)",
@@ -99,7 +122,15 @@ NAMES = {
     ".experimental.pjrt": "using_pjrt broadcast_master_param",
     ".experimental.scan": "scan(fn,init,xs)",
     ".experimental.scan_layers": "scan_layers(layers,input_data)",
-    ".experimental.custom_kernel": "flash_attention(q,k,v,causal)",
+    ".experimental.custom_kernel": """flash_attention(q,k,v,causal)
+        repeat_with_fixed_output_size(input,repeats,total_repeat_length)""",
+    ".experimental.assume_pure": "assume_pure(fn,add_rng_seed_argument) assume_pure_torch PureModule(module)",
+    ".experimental.gradient_accumulation": """
+        gradient_accumulation(train_step,iterable_tensors,model,carried_tensors)""",
+    ".experimental.gru": "GRU",
+    ".experimental.pjrt_backend": "",
+    ".experimental.plugins": "DevicePlugin.library_path register_plugin(name,device_plugin) use_dynamic_plugins",
+    ".experimental.stablehlo_custom_call": "place_to_host(t) place_to_device(t)",
     ".experimental.xla_quantized_matmul": """quantized_matmul(x,w,scaler,zero_point,block_size,int4_weight)
         XlaQuantizedLinear(input_dim,output_dim,is_symmetric,block_size,int4_weight,quantize_activation)
         XlaQuantizedLinear.load_quantized_weight(self,weight,weight_scaler,zero_point)""",
@@ -121,6 +152,33 @@ def test_names_and_parameters(suffix):
     for name, listed in re.findall(r"([\w.]+)(?:\((.*?)\))?", NAMES[suffix]):
         found, parameters = operator.attrgetter(name)(module), listed.split(",")
         assert not listed or list(inspect.signature(found).parameters)[: len(parameters)] == parameters, name
+
+
+# By module and by a word of the advice.
+REFUSED = {
+    (".core.xla_builder", "PyTorch's operators"): "Op Shape create_builder mkparam tensor_shape call_jax",
+    (".core.xla_op_registry", "PyTorch's operators"): "Op register",
+    (".experimental.triton", "PyTorch's operators"): "triton_call",
+    (".experimental.stablehlo_custom_call", "PyTorch's operators"): "stablehlo_custom_call",
+    (".experimental.assume_pure", "dlpack"): "j2t_autograd",
+    (".experimental.custom_kernel", "Pallas"): "paged_attention gmm make_kernel_from_pallas jax_import_guard",
+    (".experimental.splash_attention", "Pallas"): "splash_attention SplashAttentionConfig",
+    (".distributed.spmd", "mark_sharding"): "enable_manual_sharding disable_manual_sharding shard_as",
+    (".experimental.mark_pattern_utils", "inline"): "StableHLOCompositeBuilder",
+    (".tf_saved_model_integration", "save_torch_model_as_stablehlo"): "save_torch_module_as_tf_saved_model",
+}
+
+
+@pytest.mark.parametrize(("suffix", "advice"), REFUSED)
+def test_a_refused_name_imports_and_says_what_to_use(suffix, advice):
+    for name in REFUSED[suffix, advice].split():
+        refused = getattr(importlib.import_module(f"torch_xla{suffix}"), name)
+        with pytest.raises(NotImplementedError, match=f"{name} is not implemented.*{advice}"):
+            refused()
+        with pytest.raises(AttributeError, match=advice):
+            refused.tuple()
+        with pytest.raises(NotImplementedError, match=advice):
+            types.new_class("Derived", (refused,))
 
 
 def test_its_metadata_is_found_only_by_name():
@@ -246,5 +304,6 @@ def test_flash_attention(is_masked):
         q.to("xla"), k.to("xla"), v.to("xla"), True, sm_scale=0.5, **extras
     )
     torch.testing.assert_close(actual.cpu(), expected)
-    with pytest.raises(AttributeError, match="Pallas"):
-        custom_kernel.paged_attention()
+    if not is_masked:
+        actual = torch.ops.xla.flash_attention(q.to("xla") / 2, k.to("xla"), v.to("xla"), True)
+        torch.testing.assert_close(actual.cpu(), expected)

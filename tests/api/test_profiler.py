@@ -135,13 +135,15 @@ def test_a_trace_has_nothing_from_before_it_and_replaces_no_other(tmp_path):
     assert spans_in(first) and not spans_in(second)
 
 
-def test_a_step_trace_is_a_marker_unless_it_raises():
+def test_a_step_trace_is_a_marker_also_if_it_fails():
     met.clear_counters()
     with xp.Trace("no marker"), xp.StepTrace("step"):
         assert met.counter_value("MarkStep") is None
     with pytest.raises(KeyError), xp.StepTrace("step"):
         raise KeyError
-    assert met.counter_value("MarkStep") == 1
+    with pytest.raises(KeyboardInterrupt), xp.StepTrace("step"):
+        raise KeyboardInterrupt
+    assert met.counter_value("MarkStep") == 2
 
 
 def test_a_full_timeline_keeps_its_first_steps_and_counts_the_rest(monkeypatch, backend):

@@ -11,6 +11,7 @@ from support.harness import count_compiles, randn
 from support.source_lines import line_of
 
 import lazuli
+import lazuli.runtime
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
@@ -313,5 +314,19 @@ def test_the_stablehlo_of_a_tensor_has_only_what_it_needs():
 def test_get_stablehlo_refuses_what_it_cannot_show():
     with pytest.raises(RuntimeError, match="expected xla tensors"):
         xm.get_stablehlo([torch.ones(1)])
-    with pytest.raises(NotImplementedError, match="name the tensors"):
-        xm.get_stablehlo()
+
+
+@pytest.mark.backends("executor", "xla")
+def test_get_stablehlo_without_tensors_shows_all_that_is_pending():
+    x = torch.arange(3.0).to("xla")
+    torch_xla.sync()
+    assert "func.func" in xm.get_stablehlo() and "stablehlo." not in xm.get_stablehlo()
+    assert xm.get_stablehlo_bytecode().startswith(b"ML\xefR")
+    kept = x.tanh()
+    x.sin()
+    x[1:].exp_()
+    steps = lazuli.runtime.step_count()
+    text = xm.get_stablehlo()
+    assert "stablehlo.tanh" in text and "stablehlo.exponential" in text and "stablehlo.sine" not in text
+    assert xm.get_stablehlo([]) == text and lazuli.runtime.step_count() == steps
+    torch.testing.assert_close(kept.cpu(), torch.arange(3.0).tanh())

@@ -61,8 +61,6 @@ def check_turning_it_on_keeps_earlier_tensors():
     pending = uploaded * 2
     with pytest.raises(RuntimeError, match=r"call torch_xla.runtime.use_spmd\(\) first"):
         xs.mark_sharding(uploaded, mesh_of(4), ("data",))
-    with pytest.raises(NotImplementedError, match="auto=True"):
-        xr.use_spmd(auto=True)
     xr.use_spmd()
     assert xr.is_spmd() and torch_xla.device_count() == 1 and xr.global_runtime_device_count() == 4
     xs.mark_sharding(pending, mesh_of(4), ("data",))

@@ -191,8 +191,6 @@ def check_distributing_a_module_in_place():
     )
     assert spec_of(twin.weight) == ROWS
     torch.testing.assert_close(twin(torch.ones(2, 3).to("xla")), model(torch.ones(2, 3)))
-    with pytest.raises(NotImplementedError, match="auto_policy"):
-        distribute_module(model, mesh, xs.auto_policy)
     with pytest.raises(ValueError, match="input_fn must take the module"):
         distribute_module(model, mesh, input_fn=lambda inputs: inputs)
 

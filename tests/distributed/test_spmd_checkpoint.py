@@ -176,8 +176,6 @@ def check_intervals_and_what_is_kept():
     for options in {"save_interval": 0}, {"max_to_keep": -1}, {"max_pending_async": 0}:
         with pytest.raises(ValueError, match=f"{next(iter(options))} is .* at least"):
             xc.CheckpointManager(local, **{"save_interval": 1, **options})
-    with pytest.warns(match="chkpt_on_preemption is not implemented"):
-        xc.CheckpointManager(local, 1, chkpt_on_preemption=True)
 
 
 def check_an_async_save_is_a_snapshot():

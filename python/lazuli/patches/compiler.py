@@ -1,6 +1,7 @@
 """What `torch.compile` does only for the devices that it knows."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from lazuli import _marks, runtime
+from lazuli import _marks, _settings, runtime
 from lazuli._replay import ReplayedGraph
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
@@ -31,6 +32,8 @@ def _compile_fx(
 
 
 def _compile_graph(graph: fx.GraphModule, _inputs: Any, is_inference: bool = False) -> Callable[..., Any]:
+    if _settings.flag("XLA_DYNAMO_DEBUG"):
+        print(f"lazuli: torch.compile has a new graph:\n{graph.print_readable(False)}", file=sys.stderr)
     replayed = ReplayedGraph(graph, from_aot=True, is_inference=is_inference)
 
     def run(arguments: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from lazuli import sharding
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
 from lazuli.ranks import place
-from torch_xla import _transfer
+from torch_xla import _nests, _transfer
 from torch_xla._collectives import IS_SHARD
 from torch_xla._hugging_face import torch_fsdp
 from torch_xla._save import save
@@ -35,7 +35,7 @@ def _get_state_dict(get: Callable[..., Any], self: Any, model: Any, *args: Any, 
     if not _plain.is_sharded(model):
         return get(self, model, *args, **kwargs)
     with _plain.whole(model) as plain:
-        return _transfer.map_tensors(get(self, plain, *args, **kwargs), _transfer.HostCopier())
+        return _nests.map_tensors(get(self, plain, *args, **kwargs), _transfer.HostCopier())
 
 
 class _OwnFile:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazuli.patches import registry
 from lazuli.patches.imports import after_import
-from torch_xla import _transfer
+from torch_xla import _nests, _transfer
 from torch_xla.distributed.fsdp import _plain
 
 
@@ -29,7 +29,7 @@ def _save_pretrained(save: Callable[..., Any], model: Any, *args: Any, **kwargs:
     with _plain.whole(model) if state is None else _plain.without_wrappers(model):
         if state is not None:
             state = {_plain.original_name(name): value for name, value in state.items()}
-            options["state_dict"] = _transfer.map_tensors(state, _transfer.HostCopier())
+            options["state_dict"] = _nests.map_tensors(state, _transfer.HostCopier())
         return save(*call.args, **call.kwargs)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import lazuli.runtime
 from lazuli.export import bytecode
-from torch_xla import _XLAC, _collectives, _devices, _steps, _transfer, runtime
+from torch_xla import _XLAC, _collectives, _devices, _nests, _steps, _transfer, runtime
 from torch_xla._buckets import all_gather_bucketized as all_gather_bucketized
 from torch_xla._buckets import all_reduce_bucketized_gradients as all_reduce_bucketized_gradients
 from torch_xla._buckets import reduce_scatter_bucketized as reduce_scatter_bucketized
@@ -34,6 +34,7 @@ from torch_xla._collectives import rendezvous as rendezvous
 from torch_xla._devices import Device
 from torch_xla._devices import is_xla_tensor as is_xla_tensor
 from torch_xla._memory import get_memory_info as get_memory_info
+from torch_xla._random import fork_rng as fork_rng
 from torch_xla._random import get_rng_state as get_rng_state
 from torch_xla._random import set_rng_state as set_rng_state
 from torch_xla._save import save as save
@@ -41,6 +42,7 @@ from torch_xla._steps import add_step_closure as add_step_closure
 from torch_xla.utils.utils import getenv_as
 
 mark_step = _steps.sync
+xla_real_devices = _XLAC._xla_real_devices
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
@@ -61,12 +63,6 @@ def xla_device_hw(device: Device | None = None) -> str:
     """The platform: CPU, CUDA or TPU."""
     _devices.resolve(device)
     return runtime.device_type()
-
-
-def xla_real_devices(devices: Sequence[Device] | None = None) -> list[str]:
-    """The hardware behind some devices, by default all, such as "CPU:0"."""
-    names = _devices.real_devices()
-    return [names[_devices.resolve(device).index] for device in devices] if devices else names
 
 
 def set_replication(device: Device, devices: Sequence[Device]) -> None:
@@ -108,6 +104,38 @@ def unlazy(tensors: Iterable[torch.Tensor]) -> None:
     _XLAC._xla_sync_multi(list(tensors))
 
 
+def _as_tensors(tensors: Iterable[torch.Tensor] | torch.Tensor) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def optimization_barrier_(tensors: Iterable[torch.Tensor] | torch.Tensor) -> None:
+    """Has XLA compute all of the tensors before anything that reads one, and share no work across that point.
+
+    Values and gradients are unchanged. The CPU's executor keeps to the recorded order without it.
+    """
+    lazuli.runtime.barrier(_as_tensors(tensors))
+
+
+def xla_rendezvous(
+    payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
+) -> Any:
+    """Every rank's payload. Unlike that of `rendezvous`, the tag need not agree."""
+    return rendezvous("xla_rendezvous", payload, ordinals or ())
+
+
+def check_view_sharing(obj: Any) -> None:
+    """Raises if two of the tensors inside `obj` share a storage."""
+    owners: dict[torch.UntypedStorage, torch.Tensor] = {}
+
+    def check(tensor: torch.Tensor) -> None:
+        if (other := owners.setdefault(tensor.untyped_storage(), tensor)) is not tensor:
+            raise RuntimeError(
+                f"a tensor of {list(tensor.shape)} is sharing a view with one of {list(other.shape)}"
+            )
+
+    _nests.for_each_instance(obj, torch.is_tensor, check)
+
+
 def _fetch_gradients(optimizer: Any) -> list[torch.Tensor]:
     """Aliases of the gradients that are left to average, which those of FSDP's parts are not."""
     return [
@@ -143,14 +171,13 @@ def send_cpu_data_to_device(datas: Any, device: Device, input_sharding: object =
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     """`data` with its xla tensors on the CPU, where those that shared a storage still do."""
-    return _transfer.map_tensors(data, _transfer.HostCopier()) if convert else data
+    return _nests.map_tensors(data, _transfer.HostCopier()) if convert else data
 
 
 def get_stablehlo(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) -> str:
-    """The text of the program that would compute `tensors`. Nothing runs."""
-    if tensors is None:
-        raise NotImplementedError("get_stablehlo() of all live tensors is not implemented: name the tensors")
-    return lazuli.runtime.stablehlo([tensors] if isinstance(tensors, torch.Tensor) else tensors)
+    """The text of the program that would compute `tensors`, by default all that is pending. Nothing runs."""
+    named = [] if tensors is None else _as_tensors(tensors)
+    return lazuli.runtime.stablehlo(named) if named else lazuli.runtime.pending_stablehlo()
 
 
 def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | torch.Tensor | None = None) -> bytes:
@@ -159,26 +186,18 @@ def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | torch.Tensor | None
 
 
 class ToXlaTensorArena:
-    """Converts the chosen tensors of a nested value, all in one call."""
+    """Converts the chosen items of a nested value, all in one call."""
 
     def __init__(
-        self,
-        convert_fn: Callable[[list[torch.Tensor]], Sequence[Any]],
-        select_fn: Callable[[torch.Tensor], bool],
+        self, convert_fn: Callable[[list[Any]], Sequence[Any]], select_fn: Callable[[Any], bool]
     ) -> None:
         self._convert, self._select = convert_fn, select_fn
 
     def transform(self, inputs: Any) -> Any:
-        chosen: list[torch.Tensor] = []
-
-        def collect(tensor: torch.Tensor) -> torch.Tensor:
-            if self._select(tensor):
-                chosen.append(tensor)
-            return tensor
-
-        _transfer.map_tensors(inputs, collect)
-        converted = dict(zip(map(id, chosen), self._convert(chosen) if chosen else (), strict=True))
-        return _transfer.map_tensors(inputs, lambda tensor: converted.get(id(tensor), tensor))
+        chosen: list[Any] = []
+        _nests.for_each_instance(inputs, self._select, chosen.append)
+        converted = zip(chosen, self._convert(chosen) if chosen else (), strict=True)
+        return _nests.for_each_instance_rewrite(inputs, self._select, lambda _: next(converted)[1])
 
 
 class RateTracker:

@@ -45,11 +45,11 @@ class Trace:
 
 
 class StepTrace(Trace):
-    """A `Trace` that ends with a marker, unless its block raises."""
+    """A `Trace` that ends with a marker, also if its block fails."""
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if not any(part is not None for part in exception):
+            if not any(isinstance(part, (KeyboardInterrupt, SystemExit)) for part in exception):
                 sync()
         finally:
             super().__exit__(*exception)

@@ -4,6 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_xla import _refusals
+
+_refusals.refuse(
+    globals(),
+    "paged_attention multi_queries_paged_attention ragged_paged_attention gmm tgmm GMM quantized_matmul_int8 "
+    "FlashAttention make_kernel_from_pallas trace_pallas jax_import_guard",
+    _refusals.PALLAS,
+)
+
 
 def flash_attention(
     q: Tensor,
@@ -32,7 +41,19 @@ def flash_attention(
     return F.scaled_dot_product_attention(q, k, v, mask, scale=sm_scale)
 
 
-def __getattr__(name: str) -> object:
-    raise AttributeError(
-        f"custom_kernel.{name} is not implemented: it needs Pallas, which Lazuli does not have"
-    )
+def repeat_with_fixed_output_size(input: Tensor, repeats: Tensor, total_repeat_length: int) -> Tensor:
+    """`repeat_interleave` of a vector, cut to that length or filled up with the last element."""
+    places = torch.arange(total_repeat_length, device=input.device)
+    return input[torch.searchsorted(repeats.cumsum(0)[:-1], places, right=True)]
+
+
+_library = torch.library.Library("xla", "FRAGMENT")  # type: ignore[no-untyped-call]
+for _schema, _kernel in (
+    ("flash_attention(Tensor q, Tensor k, Tensor v, bool casual=False) -> Tensor", flash_attention),
+    (
+        "paged_attention(Tensor q, Tensor k_pages, Tensor v_pages, Tensor lengths, Tensor page_indices, int "
+        "pages_per_compute_block, str? megacore_mode=None, float? attn_logits_soft_cap=None) -> Tensor",
+        globals()["paged_attention"],
+    ),
+):
+    _library.impl(_library.define(_schema), _kernel, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]

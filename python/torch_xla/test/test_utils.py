@@ -1,12 +1,28 @@
-"""Progress lines, and TensorBoard summaries."""
+"""Isolated tests, progress lines, and TensorBoard summaries."""
 
 import datetime
-from collections.abc import Mapping
+import functools
+import multiprocessing
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch_xla import runtime
 from torch_xla._devices import Device
 from torch_xla.debug import metrics
+
+
+def mp_test(func: Callable[..., object]) -> Callable[..., None]:
+    """Runs a test in a forked process, which can use the device only if this one has not."""
+
+    @functools.wraps(func)
+    def isolated(*args: Any, **kwargs: Any) -> None:
+        process = multiprocessing.get_context("fork").Process(target=func, args=args, kwargs=kwargs)
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise AssertionError(f"the process of {func.__name__} ended with the status {process.exitcode}")
+
+    return isolated
 
 
 def now(format: str = "%H:%M:%S") -> str:

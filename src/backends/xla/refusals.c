@@ -1,10 +1,9 @@
 #include "backends/xla/refusals.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "backends/xla/stablehlo/print.h"
-#include "base/host.h"
+#include "base/debug.h"
 #include "base/metrics.h"
 #include "ir/build.h"
 
@@ -30,8 +29,8 @@ typedef struct search {
 static bool is_refusal(lz_status status) { return status && lz_status_code(status) != LZ_OUT_OF_MEMORY; }
 
 static void explain(const char *what, lz_status refusal) {
-  if (lz_host_wants_debug())
-    fprintf(stderr, "lazuli: the plugin refused %s: %s\n", what, lz_status_message(refusal));
+  if (lz_debug_is_on())
+    lz_debug_print("lazuli: the plugin refused %s: %s\n", what, lz_status_message(refusal));
 }
 
 static uint64_t hash_of(const char *text, bool is_cautious) {

@@ -1,5 +1,7 @@
-"""Activation checkpointing of whole modules."""
+"""Activation checkpointing of whole modules, and other forwards for linear layers."""
 
+import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -27,4 +29,14 @@ class _Recomputed:
 def checkpoint_module(module: _Module) -> _Module:
     """Makes the module compute its activations again in the backward pass, instead of keeping them."""
     module.forward = _Recomputed(module.forward)
+    return module
+
+
+def apply_xla_patch_to_nn_linear(
+    module: _Module, patched_function: Callable[..., Any] | None = None
+) -> _Module:
+    """Makes `patched_function(layer, input)` the forward of each plain `nn.Linear`. FSDP needs none here."""
+    for layer in module.modules():
+        if patched_function and getattr(layer.forward, "__func__", None) is torch.nn.Linear.forward:
+            layer.forward = types.MethodType(patched_function, layer)
     return module

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from lazuli.ranks.jobs import Groups
-from torch_xla import _devices, _steps, _transfer
+from torch_xla import _devices, _nests, _steps
 from torch_xla.distributed.fsdp import _parts, state_dict_utils
 from torch_xla.distributed.fsdp._shards import Shards
 from torch_xla.distributed.fsdp.wrap import wrap_children
@@ -136,7 +136,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         )
         try:
             args, kwargs = self._watch_inputs((args, kwargs))
-            return _transfer.map_tensors(self._fsdp_wrapped_module(*args, **kwargs), self._watch_output)
+            return _nests.map_tensors(self._fsdp_wrapped_module(*args, **kwargs), self._watch_output)
         finally:
             if not stays_gathered:
                 self._shards.free()

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_xla._devices import device
-from torch_xla.distributed.spmd._marking import check_spmd, mark
+from torch_xla._spmd_mode import use_spmd
+from torch_xla.distributed.spmd._marking import mark
 from torch_xla.distributed.spmd._placements import convert_to_xla_mesh as convert_to_xla_mesh
 from torch_xla.distributed.spmd._placements import (
     convert_to_xla_partition_spec as convert_to_xla_partition_spec,
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 
 
 def auto_policy(mod_name: str, mod: torch.nn.Module, mesh: "DeviceMesh") -> None:
-    """As a `partition_fn`, it would ask for automatic sharding."""
-    raise NotImplementedError("auto_policy is not implemented: give a partition_fn that shards the weights")
+    """As a `partition_fn`, it turns on `use_spmd(auto=True)`, and uploads the module's own tensors."""
+    use_spmd(auto=True)
+    mod._apply(lambda tensor: tensor.cpu().to(device()), recurse=False)  # type: ignore[no-untyped-call]
 
 
 def xla_distribute_tensor(
@@ -34,7 +36,7 @@ def xla_distribute_tensor(
     """
     from torch.distributed.tensor import DTensor
 
-    check_spmd()
+    use_spmd()
     if isinstance(tensor, DTensor):
         raise ValueError("under SPMD, distribute_tensor needs the whole tensor, not a DTensor")
     mesh = convert_to_xla_mesh(device_mesh)
@@ -71,10 +73,11 @@ def xla_distribute_module(
 
     `input_fn` and `output_fn` get the module, its inputs or outputs, and the mesh, and may replace them.
     """
-    check_spmd()
+    use_spmd()
     before = input_fn and _with_module(input_fn, "input_fn")
     after = output_fn and _with_module(output_fn, "output_fn")
-    module.to(device())
+    if partition_fn is not auto_policy:
+        module.to(device())
     if partition_fn is not None:
         for name, submodule in module.named_modules():
             partition_fn(name, submodule, device_mesh)

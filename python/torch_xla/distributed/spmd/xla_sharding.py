@@ -7,9 +7,13 @@ import torch
 
 from lazuli import runtime
 from lazuli._untraced import untraced
+from torch_xla import _refusals
 from torch_xla._devices import Device, resolve
 from torch_xla.distributed.spmd._batches import spans_processes, upload_minibatch
 from torch_xla.distributed.spmd._hybrid_mesh import HybridMesh as HybridMesh
+from torch_xla.distributed.spmd._linear import XLAPatchedLinear as XLAPatchedLinear
+from torch_xla.distributed.spmd._linear import apply_xla_patch_to_nn_linear as apply_xla_patch_to_nn_linear
+from torch_xla.distributed.spmd._linear import xla_patched_nn_linear_forward as xla_patched_nn_linear_forward
 from torch_xla.distributed.spmd._marking import check_spmd, checked_axes, mark, mark_whole
 from torch_xla.distributed.spmd._mesh import Mesh as Mesh
 from torch_xla.distributed.spmd._mesh import PartitionSpec as PartitionSpec
@@ -21,6 +25,11 @@ from torch_xla.distributed.spmd.xla_sharded_tensor import XLAShardedTensor, desc
 from torch_xla.distributed.spmd.xla_sharded_tensor import unwrap_sharded_tensor as unwrap_sharded_tensor
 from torch_xla.distributed.spmd.xla_sharded_tensor import wrap_as_sharded_tensor as wrap_as_sharded_tensor
 from torch_xla.distributed.spmd.xla_sharded_tensor import wrap_if_sharded as wrap_if_sharded
+
+_MANUAL = "it serves Pallas kernels. Use mark_sharding, and XLA divides the operators by itself"
+enable_manual_sharding = _refusals.Refused("enable_manual_sharding", _MANUAL)
+disable_manual_sharding = _refusals.Refused("disable_manual_sharding", _MANUAL)
+shard_as = _refusals.Refused("shard_as", "it needs JAX. Give both tensors the same spec with mark_sharding")
 
 
 def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:

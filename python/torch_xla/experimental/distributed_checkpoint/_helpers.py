@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from lazuli import _native, runtime
 from lazuli.sharding import Sharding, is_spmd, local_devices, read_shard, shard, sharding_of
 from torch_xla._devices import is_xla_tensor
-from torch_xla._transfer import map_tensors
+from torch_xla._nests import map_tensors
 
 
 def is_on_mesh(value: object) -> bool:

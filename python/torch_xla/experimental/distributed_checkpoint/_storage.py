@@ -110,8 +110,8 @@ def _by_file(items: list[WriteItem]) -> Iterator[list[WriteItem]]:
 class StepWriter(_FsspecWriter):
     """Writes one step. Only the coordinator plans and finishes, so only it names and deletes files."""
 
-    def __init__(self, folder: Folder, step: int, max_to_keep: int) -> None:
-        super().__init__(folder.url_of(step), per_thread_copy_ahead=0)
+    def __init__(self, folder: Folder, step: int, max_to_keep: int, thread_count: int = 1) -> None:
+        super().__init__(folder.url_of(step), thread_count=thread_count, per_thread_copy_ahead=0)
         self._folder, self._step, self._max_to_keep = folder, step, max_to_keep
         self._tag = f"__{secrets.token_hex(6)}"
         self._may_exist = False

@@ -3,6 +3,7 @@
 import logging
 import operator
 import os
+import threading
 import warnings
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,8 +12,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
+from lazuli import _plugins
 from torch_xla import runtime
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
+from torch_xla.experimental.distributed_checkpoint._preemption import Watch
 from torch_xla.experimental.distributed_checkpoint._storage import Folder, StepWriter
 from torch_xla.experimental.distributed_checkpoint.planners import SPMDLoadPlanner, SPMDSavePlanner
 
@@ -34,7 +37,7 @@ class CheckpointManager:
     """Keeps a checkpoint for each saved step in `path`, a folder or fsspec URL that all processes share.
 
     With `max_to_keep`, those that were saved longest ago are deleted. Every process must make the same calls.
-    It does not watch for preemption.
+    With `chkpt_on_preemption`, the default on a TPU, SIGTERM has the next step saved and ends no process.
     """
 
     def __init__(
@@ -45,21 +48,26 @@ class CheckpointManager:
         max_pending_async: int | None = 1,
         process_group: dist.ProcessGroup | None = None,
         chkpt_on_preemption: bool | None = None,
+        num_of_threads: int | None = 1,
     ) -> None:
         self.save_interval, self.max_to_keep = save_interval, max_to_keep or 0
+        self.num_of_threads = 1 if num_of_threads is None else num_of_threads
         self._max_pending = 1 if max_pending_async is None else max_pending_async
         for name, value, least in (
             ("save_interval", save_interval, 1),
             ("max_to_keep", self.max_to_keep, 0),
+            ("num_of_threads", self.num_of_threads, 1),
             ("max_pending_async", self._max_pending, 1),
         ):
             if operator.index(value) < least:
                 raise ValueError(f"{name} is {value}; it must be at least {least}")
         if not os.fspath(path):
             raise ValueError("CheckpointManager needs a folder, but `path` is empty")
-        if chkpt_on_preemption:
-            warnings.warn("chkpt_on_preemption is not implemented: a preemption saves nothing", stacklevel=2)
-        self.base_path, self.chkpt_on_preemption = os.path.join(path, ""), False
+        if chkpt_on_preemption is None:
+            is_main = threading.current_thread() is threading.main_thread()
+            chkpt_on_preemption = is_main and _plugins.platform() == "TPU"
+        self._watch = Watch() if chkpt_on_preemption else None
+        self.base_path, self.chkpt_on_preemption = os.path.join(path, ""), chkpt_on_preemption
         self.pg = _own_group() if process_group is None else process_group
         self._folder = Folder(os.fspath(path))
         # Python waits for its thread at exit, so a script that forgets to join loses nothing.
@@ -71,11 +79,10 @@ class CheckpointManager:
         return self._folder.steps()
 
     def should_save(self, step: int) -> bool:
-        return operator.index(step) % self.save_interval == 0
+        return self.reached_preemption(step) or operator.index(step) % self.save_interval == 0
 
     def reached_preemption(self, step: int) -> bool:
-        """False, since nothing watches for one."""
-        return False
+        return self._watch is not None and self._watch.has_reached(operator.index(step))
 
     def save(self, step: int, state_dict: dict[str, Any], force: bool | None = False) -> bool:
         """Saves if `force` or `should_save(step)`, and says whether it did."""
@@ -129,7 +136,7 @@ class CheckpointManager:
             self._pending.popleft().result()
 
     def _save(self, step: int, state_dict: dict[str, Any]) -> None:
-        writer = StepWriter(self._folder, step, self.max_to_keep)
+        writer = StepWriter(self._folder, step, self.max_to_keep, self.num_of_threads)
         try:
             state_dict_saver.save(
                 state_dict,
