@@ -126,6 +126,7 @@ void register_device(torch::Library &ops) {
   ops.def("current_device", []() -> int64_t { return current_index; });
   ops.def("set_device", [](int64_t index) { current_index = checked_index(index); });
   ops.def("end_step", [](int64_t index) { check(lz_device_end_step(checked_index(index))); });
+  ops.def("end_turn", [](int64_t index) { check(lz_device_end_turn(checked_index(index))); });
   ops.def("end_step_and_wait",
           [](int64_t index) { check(lz_device_end_step_and_wait(checked_index(index))); });
   ops.def("wait", [](int64_t index) { check(lz_device_wait(checked_index(index))); });

@@ -210,6 +210,9 @@ LZ_API LZ_MUST_USE lz_status lz_device_count(int *out_count);
 LZ_API LZ_MUST_USE lz_status lz_device_end_step(int device);
 // That and lz_device_wait, except that a short step may run on this thread.
 LZ_API LZ_MUST_USE lz_status lz_device_end_step_and_wait(int device);
+// Call before and after each turn of a loop. Where compiling is slow, it queues what is pending as a part of
+// the step, so that equal turns are one program. It waits for a part that has a run-time check.
+LZ_API LZ_MUST_USE lz_status lz_device_end_turn(int device);
 // Waits for the steps that are queued or running, and returns what went wrong in them.
 //
 // A step that fails is undone, and its new results give its error when they are used. That error is also

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lazuli import _native, _settings
 
@@ -72,9 +73,19 @@ def attributes_of(device: int) -> dict[str, object]:
     return dict(json.loads(_native.call("hardware_attributes", device)))
 
 
+_split_weights = WeakIdKeyDictionary()
+
+
+def split_weights() -> list[torch.Tensor]:
+    """The living tensors that were given a sharding, and that a backward pass may give a `grad`."""
+    return [tensor for tensor in _split_weights if tensor.requires_grad]
+
+
 def shard(tensor: torch.Tensor, sharding: Sharding) -> None:
     """Changes no value, so autograd is not told."""
     _native.call("shard", tensor, *sharding)
+    if tensor.requires_grad and tensor.is_leaf:
+        _split_weights[tensor] = None
 
 
 def sharding_of(tensor: torch.Tensor) -> Sharding:

@@ -340,6 +340,12 @@ lz_status lz_device_end_step_and_wait(int device) {
   return lz_device_wait(device);
 }
 
+lz_status lz_device_end_turn(int device) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  return lz_device_cut_turn(found);
+}
+
 lz_status lz_device_wait(int device) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));

@@ -140,9 +140,14 @@ static void warn_of_storm(const char *line, const char *summary, const char *adv
 }
 
 static void tell(const lz_explanation *self, lz_cut_cause cause, const char *cut_line) {
-  static const char *const kCauses[] = {
-      "a marker or an optimizer", "a read",          "a cap on its size", "a collective",
-      "a marker or an optimizer", "an early launch", "eager mode"};
+  static const char *const kCauses[] = {[LZ_CUT_MARKER] = "a marker or an optimizer",
+                                        [LZ_CUT_READ] = "a read",
+                                        [LZ_CUT_CAP] = "a cap on its size",
+                                        [LZ_CUT_COLLECTIVE] = "a collective",
+                                        [LZ_CUT_WAIT] = "a marker or an optimizer",
+                                        [LZ_CUT_EARLY] = "an early launch",
+                                        [LZ_CUT_EAGER] = "eager mode",
+                                        [LZ_CUT_TURN] = "a turn of a loop"};
   const lz_change_info *info = &self->change.info;
   const char *line = *self->change.line ? self->change.line : cut_line;
   int64_t end_ns = self->end_ns ? self->end_ns : lz_now_ns();

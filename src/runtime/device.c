@@ -60,7 +60,9 @@ static int64_t output_bytes(const lz_plan *plan) {
 }
 
 // Such a cut launches a part of a step, and the host goes on with the rest.
-static bool is_early(lz_cut_cause cause) { return cause == LZ_CUT_EARLY || cause == LZ_CUT_COLLECTIVE; }
+static bool is_early(lz_cut_cause cause) {
+  return cause == LZ_CUT_EARLY || cause == LZ_CUT_COLLECTIVE || cause == LZ_CUT_TURN;
+}
 
 // The device's own, or its padded form.
 static const lz_plan *plan_to_run(lz_device *device, lz_cut_cause cause) {
@@ -118,7 +120,7 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = is_early(cause);
     job->run.is_part = cause == LZ_CUT_COLLECTIVE;
-    device->step_count += cause != LZ_CUT_EARLY;
+    device->step_count += cause != LZ_CUT_EARLY && cause != LZ_CUT_TURN;
     device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }
   if (!only) {
@@ -193,12 +195,24 @@ lz_status lz_device_cut_checks(lz_device *device) {
 
 // The rest of an iteration must not go on from a batch that is refused, so a cut inside one waits for its
 // checks.
-static lz_status cut_at_cap(lz_device *device, bool has_checks) {
-  lz_counter_add("CappedStep", 1);
-  LZ_TRY(cut(device, NULL, LZ_CUT_CAP));
+static lz_status cut_inside_iteration(lz_device *device, lz_cut_cause cause, bool has_checks) {
+  LZ_TRY(cut(device, NULL, cause));
   if (!has_checks) return NULL;
   LZ_TRY(lz_launcher_await_all(device->launcher));
   return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
+}
+
+static lz_status cut_at_cap(lz_device *device, bool has_checks) {
+  lz_counter_add("CappedStep", 1);
+  return cut_inside_iteration(device, LZ_CUT_CAP, has_checks);
+}
+
+lz_status lz_device_cut_turn(lz_device *device) {
+  if (!device->recording.backend->compile_is_slow) return NULL;
+  lz_device_lock(device);
+  const bool has_checks = lz_graph_latest_check(&device->recording.graph) > 0;
+  lz_device_unlock(device);
+  return cut_inside_iteration(device, LZ_CUT_TURN, has_checks);
 }
 
 lz_status lz_device_cut_if_full(lz_device *device) {

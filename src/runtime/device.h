@@ -58,6 +58,8 @@ bool lz_device_may_launch_early(const lz_device *device);
 LZ_MUST_USE lz_status lz_device_launch_early(lz_device *device);
 // The same, but it counts a step, and cuts on any backend and also in an unbroken step.
 LZ_MUST_USE lz_status lz_device_cut_for_collective(lz_device *device);
+// As lz_device_end_turn describes.
+LZ_MUST_USE lz_status lz_device_cut_turn(lz_device *device);
 // For what adds nodes without being an operator. Where a cut costs no compile, ends a step that is over a
 // cap.
 LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);

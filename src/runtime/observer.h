@@ -15,6 +15,7 @@ typedef enum lz_cut_cause {
   LZ_CUT_WAIT,   // A marker that waits.
   LZ_CUT_EARLY,  // So that the device can start while the host goes on.
   LZ_CUT_EAGER,
+  LZ_CUT_TURN,  // Between two turns of a loop, so that they are one program.
 } lz_cut_cause;
 
 typedef struct lz_observer {

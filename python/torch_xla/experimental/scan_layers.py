@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from lazuli import loops
+
 
 def scan_layers(
     layers: Iterable[torch.nn.Module],
@@ -14,8 +16,10 @@ def scan_layers(
 ) -> Any:
     """Applies the layers in turn. A tuple is a layer's arguments.
 
-    The loop is unrolled, so the layers may differ and compiling is no shorter.
+    On XLA, layers that are alike compile once. They may also differ, and need not be pure.
     """
+    loops.end_turn(input_data)
     for layer in layers:
         input_data = layer(*input_data) if isinstance(input_data, tuple) else layer(input_data)
+        loops.end_turn(input_data)
     return input_data
