@@ -140,9 +140,14 @@ static void warn_of_storm(const char *line, const char *summary, const char *adv
 }
 
 const char *lz_cut_cause_name(lz_cut_cause cause) {
-  static const char *const kCauses[] = {
-      "a marker or an optimizer", "a read",          "a cap on its size", "a collective",
-      "a marker or an optimizer", "an early launch", "eager mode"};
+  static const char *const kCauses[] = {[LZ_CUT_MARKER] = "a marker or an optimizer",
+                                        [LZ_CUT_READ] = "a read",
+                                        [LZ_CUT_CAP] = "a cap on its size",
+                                        [LZ_CUT_COLLECTIVE] = "a collective",
+                                        [LZ_CUT_WAIT] = "a marker or an optimizer",
+                                        [LZ_CUT_EARLY] = "an early launch",
+                                        [LZ_CUT_EAGER] = "eager mode",
+                                        [LZ_CUT_TURN] = "a turn of a loop"};
   return kCauses[cause];
 }
 
