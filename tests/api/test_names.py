@@ -127,6 +127,8 @@ NAMES = {
     ".experimental.assume_pure": "assume_pure(fn,add_rng_seed_argument) assume_pure_torch PureModule(module)",
     ".experimental.gradient_accumulation": """
         gradient_accumulation(train_step,iterable_tensors,model,carried_tensors)""",
+    ".experimental.fori_loop": """while_loop(cond_fn,body_fn,carried_inputs,additional_inputs)
+        fori_loop(lower,upper,body_fun,input_value)""",
     ".experimental.gru": "GRU",
     ".experimental.pjrt_backend": "",
     ".experimental.plugins": "DevicePlugin.library_path register_plugin(name,device_plugin) use_dynamic_plugins",

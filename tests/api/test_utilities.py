@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support.harness import assert_close, no_fallback, randn, same_as_cpu
+from support.harness import assert_close, count_compiles, no_fallback, randn, same_as_cpu
 from torch import nn
 
 import lazuli.runtime
@@ -214,6 +214,19 @@ def test_accumulated_gradients_are_those_of_the_whole_batch():
     ):
         with pytest.raises(ValueError, match=cause):
             gradient_accumulation(step, bad, twin)
+
+
+@pytest.mark.backends("xla")
+def test_more_microbatches_cost_no_more_compiles():
+    counts = []
+    for rows in 4, 9:
+        xr.clear_computation_cache()
+        layer = nn.Linear(3, 1).to("xla")
+        with count_compiles() as compiles:
+            gradient_accumulation(nn.Sequential(layer, nn.Flatten(0)), [randn(rows, 3).to("xla")], layer)
+        counts.append(compiles.count)
+        assert layer.bias.grad.item() == pytest.approx(1)
+    assert 0 < counts[1] <= counts[0]
 
 
 # ---- Nested values ----

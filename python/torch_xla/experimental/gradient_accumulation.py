@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from lazuli import loops
+
 
 def gradient_accumulation(
     train_step: Callable[..., Any],
@@ -15,7 +17,8 @@ def gradient_accumulation(
     """Calls `train_step(*rows, *carried)` for each row of the tensors, and adds the mean gradient to `.grad`.
 
     `train_step` gives the loss, or with carried tensors the loss and their next values. The result is the
-    mean loss, followed by the last of those. Only the model's parameters get gradients. The loop is unrolled.
+    mean loss, followed by the last of those. Only the model's parameters get gradients. On XLA the rows
+    share their programs.
     """
     if not iterable_tensors:
         raise ValueError("iterable_tensors cannot be empty")
@@ -40,7 +43,8 @@ def gradient_accumulation(
                 f"train_step was given {len(carried_tensors)} carried tensors, but gave {len(carried)}"
             )
         share = loss / count
-        share.backward(inputs=parameters)
         total = total + share.detach()
         carried_tensors = tuple(tensor.detach() for tensor in carried)
+        loops.end_turn(share)
+        share.backward(inputs=parameters)
     return (total, *carried_tensors) if carried_tensors else total
