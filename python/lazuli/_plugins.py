@@ -35,12 +35,9 @@ _PLATFORMS = {
     "TPU": _Platform(("libtpu/libtpu.so",), '"lazuli-xla[tpu]"'),
 }
 
-_SOURCE_LINES = "PT_XLA_DEBUG_LEVEL=2 and profiles name your lines without it, and a program's text has none"
 _HALF = 'use torch.autocast("xla", torch.float16), or XLA_USE_BF16=1'
 # PyTorch/XLA's flags that do nothing here, each with what serves its purpose.
 _UNUSED_FLAGS = {
-    "XLA_IR_DEBUG": _SOURCE_LINES,
-    "XLA_HLO_DEBUG": _SOURCE_LINES,
     "XLA_USE_F16": _HALF,
     "XLA_USE_FP16": _HALF,
     "XLA_DOWNCAST_FP16": _HALF,
@@ -147,16 +144,10 @@ def _expected_platform(device: str) -> str:
     return "" if is_guess or device == "LIBRARY" or _other_maker(device) else device.lower()
 
 
-def _unused_flags() -> Iterator[str]:
-    for advice in dict.fromkeys(_UNUSED_FLAGS.values()):
-        if names := [name for name, own in _UNUSED_FLAGS.items() if own == advice and _settings.flag(name)]:
-            yield f"{', '.join(names)}: no effect; {advice}."
-
-
 def _notices(running_on: str, unused: list[str]) -> Iterator[str]:
     if old := sorted(name for name in os.environ if name.startswith("XRT_")):
         yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses this host's TPU."
-    yield from unused
+    yield from (f"{name} has no effect: {_UNUSED_FLAGS[name]}." for name in unused)
     if _settings.text("PJRT_DEVICE") or programs.are_wanted():
         return
     if _settings.text("PJRT_LIBRARY_PATH"):
@@ -177,7 +168,7 @@ def start() -> None:
         if core.lz_runtime_is_started():
             return
         _disk_cache.configure()
-        device, unused = platform(), list(_unused_flags())
+        device, unused = platform(), list(filter(_settings.flag, _UNUSED_FLAGS))
         if _settings.flag("XLA_AUTO_SPMD"):
             sharding.use_spmd(auto=True)
         if other := _other_maker(device):

@@ -116,12 +116,16 @@ static lz_status read_format(void) {
 
 lz_status lz_dumps_start(const lz_observer **out_observer) {
   static lz_observer observer;
+  bool debugs_ir = false, debugs_hlo = false;
   LZ_TRY(lz_debug_level(&settings.level));
   LZ_TRY(lz_setting_flag("XLA_DUMP_HLO_GRAPH", false, &settings.adds_to_errors));
+  LZ_TRY(lz_setting_flag("XLA_IR_DEBUG", false, &debugs_ir));
+  LZ_TRY(lz_setting_flag("XLA_HLO_DEBUG", false, &debugs_hlo));
   LZ_TRY(read_format());
   settings.steps_path = lz_setting_text("XLA_SAVE_TENSORS_FILE");
   settings.failures_path = lz_setting_text("XLA_SAVE_HLO_FILE");
   observer = lz_explainer;
+  observer.wants_lines = debugs_ir || debugs_hlo;
   if (settings.steps_path || settings.level >= LZ_DEBUG_STEPS) observer.queued = queued, observer.cut = cut;
   if (settings.failures_path || settings.adds_to_errors) observer.failed = failed;
   *out_observer = &observer;

@@ -1,4 +1,4 @@
-// The settings that show each step, or the program of one that fails.
+// The settings that show each step, its source lines, or the program of one that fails.
 #ifndef LZ_API_DUMPS_H_
 #define LZ_API_DUMPS_H_
 

@@ -154,6 +154,7 @@ lz_value lz_graph_add(lz_graph *graph, const lz_node_spec *spec) {
       .operands = operands,
       .attrs = copy_to_arena(graph, spec->attrs, spec->attr_bytes),
       .sharding = spec->sharding,
+      .line = graph->line,
   };
   if (lz_node_has(node, LZ_PRIM_DECLARED)) lz_node_set_types(node, spec->types, spec->type_count);
   if (!graph->error) check_node(node);

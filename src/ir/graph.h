@@ -30,6 +30,7 @@ struct lz_node {
   const int64_t *attrs;
   struct lz_result *results;
   const lz_sharding *sharding;  // Interned. Of an INPUT or a SHARD; XLA chooses for the other nodes.
+  const char *line;             // Interned, or NULL. The user's, for debugging; it is not hashed.
   // What a parameter stands for in this step. It is no part of the program, and is not hashed.
   union {
     lz_array *array;  // INPUT; NULL in a program.
@@ -55,6 +56,7 @@ struct lz_graph {
   LZ_LIST(lz_check) checks;
   LZ_LIST(lz_array *) inputs;  // Retained until the graph is reset.
   int value_count, depth;
+  const char *line;  // For the nodes that are added next.
   // Of all nodes so far, used or not.
   uint64_t rolling_hash;
   // The inputs of the latest random draw, and how many draws have used them (ops/stream.c).

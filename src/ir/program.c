@@ -31,6 +31,7 @@ static void rewrite_node(lz_rewriter *rewriter, lz_rewrite_rule rule, const lz_n
                          const lz_value *operands) {
   lz_graph *graph = rewriter->graph;
   lz_value *results = &rewriter->mapped[node->results->id];
+  graph->line = node->line;
   if (!rule || !rule(rewriter, node, operands, results)) {
     if (graph->error) return;
     lz_value copy = lz_graph_add_copy(graph, node, operands);

@@ -281,6 +281,8 @@ static lz_status launch_part(lz_device *device) {
 }
 
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
+  const char *line =
+      device->cache && lz_cache_observer(device->cache)->wants_lines ? lz_host_user_line() : NULL;
   lz_device_lock(device);
   lz_recording *recording = &device->recording;
   if (recording->is_capture) return NULL;
@@ -295,6 +297,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   } else if (lz_device_may_launch_early(device) && lz_overlap_is_due(&device->overlap, recording)) {
     LZ_TRY(launch_part(device));
   }
+  recording->graph.line = line;
   lz_overlap_add_op(&device->overlap, recording, signature);
   device->numerics.flushes_denormals = flushes_denormals;
   device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
@@ -304,6 +307,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
 }
 
 void lz_device_end_op(lz_device *device, const char *op, lz_form form) {
+  device->recording.graph.line = NULL;
   lz_numerics_tighten(&device->numerics);
   uint64_t hash = device->recording.graph.rolling_hash;
   bool wants_line = !device->recording.is_capture && lz_cache_explains(device->recording.backend) &&

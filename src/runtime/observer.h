@@ -31,6 +31,7 @@ typedef struct lz_observer {
   void (*queued)(const lz_plan *plan, int device);
   // May be NULL. Takes over the error of a program's compile or run, and gives the one to raise.
   lz_status (*failed)(const lz_program *program, lz_status error);
+  bool wants_lines;  // Whether each recorded node keeps the user's line.
 } lz_observer;
 
 #endif  // LZ_RUNTIME_OBSERVER_H_

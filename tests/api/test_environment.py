@@ -16,6 +16,7 @@ from torch import nn
 
 import lazuli.runtime
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
@@ -99,6 +100,24 @@ def test_xla_dumps_its_programs(tmp_path):
     run(xla_dumps_its_programs, tmp_path, XLA_FLAGS=f"--xla_dump_to={tmp_path}/dump")
 
 
+def programs_name_their_source_lines():
+    source = "y = x.tanh()\nz = torch.nn.functional.layer_norm(y, [4]).sort()[0]"
+    exec(
+        compile(source, 'a "déjà":vu\\.py', "exec"),
+        names := {"x": torch.arange(4.0).to("xla"), "torch": torch},
+    )
+    lines = [line for line in xm.get_stablehlo().splitlines() if "stablehlo.tanh" in line or "sqrt" in line]
+    assert [line.split(" loc")[1] for line in lines] == [
+        f'("a \\22d\\C3\\A9j\\C3\\A0\\22:vu\\5C.py":{number}:0)' for number in (1, 2)
+    ]
+    exec(source, expected := {"x": torch.arange(4.0), "torch": torch})
+    torch.testing.assert_close(names["z"].cpu(), expected["z"])
+
+
+def test_programs_name_their_source_lines(tmp_path):
+    run(programs_name_their_source_lines, tmp_path, XLA_HLO_DEBUG="1", LAZULI_CPU_KERNELS="0")
+
+
 def test_metrics_are_appended_at_each_marker(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XLA_METRICS_FILE", f" {tmp_path}/metrics\r")
     met.clear_all()
@@ -138,16 +157,16 @@ def test_new_graphs_of_dynamo_are_printed(monkeypatch, capsys):
 
 def bad_values_are_named_and_unused_flags_are_told():
     bad = "PT_XLA_DEBUG_LEVEL XLA_SAVE_TENSORS_FMT XLA_DUMP_HLO_GRAPH XLA_USE_EAGER_DEBUG_MODE XLA_AUTO_SPMD"
-    for name in bad.split():
+    for name in *bad.split(), "XLA_IR_DEBUG":
         os.environ[name] = "-maybe"
         with pytest.raises(RuntimeError, match=f"{name} is '-maybe'"):
             torch.ones(1, device="xla")
         del os.environ[name]
-    os.environ.update(XLA_USE_EAGER_DEBUG_MODE="on", XLA_IR_DEBUG="1", XLA_HLO_DEBUG="0", XLA_USE_F16="1")
+    os.environ.update(XLA_USE_EAGER_DEBUG_MODE="on", XLA_USE_32BIT_LONG="0", XLA_USE_F16="1")
     assert torch_xla.experimental.is_eager_mode()
     with contextlib.redirect_stderr(io.StringIO()) as told:
         torch.arange(3.0).to("xla").sin().cos()
-    assert re.findall(r"lazuli: (.*): no effect", told.getvalue()) == ["XLA_IR_DEBUG", "XLA_USE_F16"]
+    assert re.findall(r"lazuli: (.*) has no effect", told.getvalue()) == ["XLA_USE_F16"]
     assert lazuli.runtime.step_count() == 2
     torch_xla.experimental.eager_mode(False)
     assert not torch_xla.experimental.is_eager_mode()

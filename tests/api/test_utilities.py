@@ -25,7 +25,7 @@ import torch_xla.utils.serialization as xser
 import torch_xla.utils.utils as xu
 from lazuli.ranks import place
 from torch_xla import _XLAC
-from torch_xla.distributed.fsdp.utils import apply_xla_patch_to_nn_linear
+from torch_xla.distributed.fsdp.utils import apply_xla_patch_to_nn_linear, checkpoint_module
 from torch_xla.experimental import custom_kernel
 from torch_xla.experimental.assume_pure import PureModule, assume_pure
 from torch_xla.experimental.gradient_accumulation import gradient_accumulation
@@ -333,6 +333,18 @@ def test_repeating_to_a_fixed_size(length, expected):
     values, repeats = torch.tensor([4, 5, 6, 7, 8], device="xla"), torch.tensor([0, 2, 0, 3, 0], device="xla")
     with no_fallback():
         assert custom_kernel.repeat_with_fixed_output_size(values, repeats, length).tolist() == expected
+
+
+def test_a_checkpointed_module_runs_again_to_its_end_with_the_same_draws():
+    outputs = []
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            outputs.append(F.dropout(super().forward(x)))
+            return outputs[-1]
+
+    checkpoint_module(Noisy(8, 8).to("xla"))(randn(8).to("xla")).sum().backward()
+    assert len(outputs) == 2 and torch.equal(*outputs)
 
 
 def test_a_patched_linear_layer_gives_the_same_values():

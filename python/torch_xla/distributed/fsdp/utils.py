@@ -20,9 +20,10 @@ class _Recomputed:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         # The tensors among the keywords go along too, so that their devices' random states are replayed.
+        # As in PyTorch/XLA, all of the forward runs again. Results that nothing needs are never computed.
         given = [*args, *kwargs.values()]
         return torch.utils.checkpoint.checkpoint(
-            lambda *_: self.__wrapped__(*args, **kwargs), *given, use_reentrant=False
+            lambda *_: self.__wrapped__(*args, **kwargs), *given, use_reentrant=False, early_stop=False
         )
 
 

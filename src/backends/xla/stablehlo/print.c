@@ -226,7 +226,12 @@ lz_status lz_program_print(const lz_program *program, lz_target target, char **o
   write_signature(&writer, program, arguments, results);
   for (int i = 0; i < parameter_count; i++)
     lz_write_entry(&writer, program->parameters.items[i], arguments[i]);
-  for (int i = 0; i < graph->nodes.count; i++) write_node(&writer, graph->nodes.items[i], &values);
+  for (int i = 0; i < graph->nodes.count; i++) {
+    // Processes compare their texts, and each may have the script at another path.
+    writer.line = program->assignment.spans_processes ? NULL : graph->nodes.items[i]->line;
+    write_node(&writer, graph->nodes.items[i], &values);
+  }
+  writer.line = NULL;
   for (int i = 0; i < output_count; i++) lz_write_exit(&writer, &program->outputs.items[i], results[i]);
   lz_write_op(&writer, &(lz_hlo_op){"func.return", results, output_count});
   LZ_WRITE(&writer, "}\n");

@@ -1,6 +1,8 @@
 #include "backends/xla/stablehlo/writer.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 void lz_write_type(lz_writer *writer, const lz_type *type) {
   LZ_WRITE(writer, "tensor<");
@@ -40,11 +42,25 @@ void lz_write_begin(lz_writer *writer, const lz_hlo_op *op) {
   LZ_WRITE(writer, ")");
 }
 
+// From "train.py:12", which " via " and a library's line may follow.
+static void write_location(lz_writer *writer, const char *line) {
+  const char *via = strstr(line, " via ");
+  const char *colon = memrchr(line, ':', via ? (size_t)(via - line) : strlen(line));
+  if (!colon) return;
+  LZ_WRITE(writer, " loc(\"");
+  for (const char *at = line; at < colon; at++) {
+    const unsigned char byte = (unsigned char)*at;
+    LZ_WRITE(writer, byte < ' ' || byte > '~' || byte == '"' || byte == '\\' ? "\\%02X" : "%c", byte);
+  }
+  LZ_WRITE(writer, "\":%u:0)", (unsigned)strtoul(colon + 1, NULL, 10));
+}
+
 void lz_write_end(lz_writer *writer, const lz_hlo_op *op) {
   LZ_WRITE(writer, " : ");
   write_types(writer, op->operands, op->operand_count);
   LZ_WRITE(writer, " -> ");
   write_types(writer, op->results, op->result_count);
+  if (writer->line) write_location(writer, writer->line);
   LZ_WRITE(writer, "\n");
 }
 

@@ -13,7 +13,8 @@ typedef struct lz_writer {
   lz_numerics numerics;
   int next_id;  // For values that are no node's result.
   int indent;
-  bool *varies;  // For each of the graph's values, whether it depends on a parameter.
+  const char *line;  // The user's, of the node being written, or NULL.
+  bool *varies;      // For each of the graph's values, whether it depends on a parameter.
   lz_mesh_list meshes;
 } lz_writer;
 
