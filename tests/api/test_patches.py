@@ -17,7 +17,7 @@ import torch_xla.debug.metrics as met
 
 pytestmark = pytest.mark.backends("executor")
 
-PAGE = CHECKOUT / "docs" / "patches.md"
+PAGE = CHECKOUT / "docs" / "contributing" / "patches.md"
 
 
 def run(script):

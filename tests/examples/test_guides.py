@@ -1,4 +1,4 @@
-"""What a newcomer is told to run: the notebook, the guides' examples, and the Dockerfile."""
+"""What a newcomer reads and is told to run: the manual's links and examples, the notebook, the Dockerfile."""
 
 import re
 import subprocess
@@ -13,8 +13,69 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_xla
 import torch_xla.debug.metrics as met
-import torch_xla.distributed.parallel_loader as pl
 from lazuli import _torch_releases
+
+README, DOCS = CHECKOUT / "README.md", CHECKOUT / "docs"
+PAGES = sorted(DOCS.rglob("*.md"))
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        (page.name, str(file), anchor)
+        for page in (README, CHECKOUT / "CHANGELOG.md", CHECKOUT / "examples" / "starter.ipynb", *PAGES)
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    assert PAGES and set(PAGES) <= {file for file, _ in links(README)}
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = "adapter", "bench", "examples", "include", "python", "src", "tests"
+    kinds = ".c", ".cpp", ".h", ".py", ".txt"
+    files = [file for name in folders for file in (CHECKOUT / name).rglob("*") if file.suffix in kinds]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (CHECKOUT / page).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        (README, ["The capital of France is Paris."]),
+        (DOCS / "hugging-face.md", ["is Paris."] * 3 + ["xla:0"]),
+    ],
+    ids=["README", "hugging-face"],
+)
+def test_the_examples_with_pretrained_models_run(page, printed, tmp_path):
+    command = [sys.executable, "-c", "\n".join(python_blocks(page))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert re.search(".*".join(map(re.escape, printed)), done.stdout, re.DOTALL), done.stdout
+    assert "FallbackWarning" not in done.stderr
 
 
 def test_the_starter_notebook_trains_and_saves(tmp_path, monkeypatch, capsys):
@@ -70,11 +131,9 @@ def test_the_dockerfile_installs_the_newest_torch_that_was_tested():
 
 
 def test_the_loop_of_the_guide_settles_and_reads_once(capsys):
-    source = re.search(
-        r"```python\n(.*?)```", (CHECKOUT / "docs" / "fast-programs.md").read_text(), re.DOTALL
-    )[1]
+    source = python_blocks(DOCS / "steps.md")[0]
     model, data = torch.nn.Linear(4, 2).to("xla"), TensorDataset(torch.randn(700, 4), torch.arange(700) % 2)
-    names = {"torch": torch, "pl": pl, "DataLoader": DataLoader, "loss_fn": torch.nn.functional.cross_entropy}
+    names = {"torch": torch, "DataLoader": DataLoader, "loss_fn": torch.nn.functional.cross_entropy}
     torch_xla.sync(), met.clear_all()
     exec(source, names | {"model": model, "data": data, "optimizer": torch.optim.SGD(model.parameters())})
     assert 0.5 < float(capsys.readouterr().out) < 1.5

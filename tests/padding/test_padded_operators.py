@@ -155,7 +155,7 @@ def test_results_are_exact_and_compiles_stop(name):
     assert (compiles.count, count("PaddingFailure")) == (0, failures)
 
 
-# docs/compiling.md lists these.
+# docs/steps.md lists these.
 EXACT_CALLS = {
     "transform": lambda n: (lambda x: torch.fft.rfft(x).abs(), randn(2, n)),
     "factorization": lambda n: (

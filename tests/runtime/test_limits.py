@@ -1,4 +1,4 @@
-"""What docs/limits.md states: the largest of each thing works, and one more is refused at its own line."""
+"""The limits of docs/reference.md: the largest of each works, and one more is refused at its own line."""
 
 import json
 import subprocess

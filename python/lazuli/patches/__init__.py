@@ -1,4 +1,4 @@
-"""Every change to the Python code of torch and of the libraries beside it. docs/patches.md has the reasons.
+"""Every change to the Python code of torch and of the libraries beside it. See docs/contributing/patches.md.
 
 Each goes through `registry`, and leaves what is not on the xla device as it was.
 """

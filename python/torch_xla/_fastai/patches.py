@@ -1,4 +1,4 @@
-"""Every change to fastai, made when its modules are imported. docs/patches.md has the reasons."""
+"""Every change to fastai, made when its modules are imported. See docs/contributing/patches.md."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Lets Hugging Face's libraries train, save and resume sharded models. docs/patches.md has the reasons."""
+"""Lets Hugging Face's libraries train, save and resume sharded models. See docs/contributing/patches.md."""
 
 from torch_xla._hugging_face import accelerator, models, trainer
 

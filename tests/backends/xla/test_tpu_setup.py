@@ -275,7 +275,7 @@ def test_a_tpu_starts_with_its_options(tmp_path):
 
 
 def test_the_manuals_cure_for_a_hanging_handshake_adds_its_flag_and_loses_none(tmp_path, monkeypatch):
-    (cure,) = re.findall("`LIBTPU_INIT_ARGS=(.*?)`", (TESTS.parent / "docs/troubleshooting.md").read_text())
+    (cure,) = re.findall("`LIBTPU_INIT_ARGS=(.*?)`", (TESTS.parent / "docs/accelerators.md").read_text())
     monkeypatch.delenv("LIBTPU_INIT_ARGS", raising=False)
     usual = variables.for_compiler(5)["LIBTPU_INIT_ARGS"].split()[:-1]
     assert said_at_start(tmp_path, 1, LIBTPU_INIT_ARGS=cure) == ["TPU 1"]

@@ -1,5 +1,8 @@
 // Cuts a GEMM into tasks. A task packs a block of `b` that fits the second cache, and runs its rows of `a`
 // past it. Costs below are rough counts of cycles, which only have to rank the choices.
+//
+// The next block is fetched while one is multiplied, which leaves packing little time. So no packed copy of a
+// weight is kept: it would double the model's memory, and have to be fetched just the same.
 #include <math.h>
 #include <string.h>
 

@@ -1,7 +1,16 @@
 // What the two Winograd drivers share: images cut into patches, and the layout of their transformed planes.
 //
 // The method's error follows the largest values of a patch, and the direct method's those of a window. So the
-// drivers leave to the direct method whatever would show the difference; docs/kernels.md lists the rules.
+// drivers leave to the direct method whatever would show the difference:
+//
+// - The whole call, for masks and whole numbers, whose direct sums are exact; for denormals alone; and for
+//   filters that are masked, pruned or block-diagonal.
+// - The images with a result that is not finite, or with a patch whose pixels differ greatly in size, as at
+//   a hole or the edge of a blank region.
+// - In a filter's gradient, the filters with taps far smaller than the transformed sums that they come from,
+//   or the whole call if those are many or a result is not finite.
+//
+// On other data the two differ in the last bits, and those bits depend on pixels up to three away.
 #ifndef LZ_BACKENDS_CPU_KERNELS_WINOGRAD_H_
 #define LZ_BACKENDS_CPU_KERNELS_WINOGRAD_H_
 
