@@ -144,10 +144,9 @@ def _expected_platform(device: str) -> str:
     return "" if is_guess or device == "LIBRARY" or _other_maker(device) else device.lower()
 
 
-def _notices(running_on: str, unused: list[str]) -> Iterator[str]:
+def _notices(running_on: str) -> Iterator[str]:
     if old := sorted(name for name in os.environ if name.startswith("XRT_")):
         yield f"{', '.join(old)}: XRT's settings have no effect. PJRT_DEVICE=TPU chooses this host's TPU."
-    yield from (f"{name} has no effect: {_UNUSED_FLAGS[name]}." for name in unused)
     if _settings.text("PJRT_DEVICE") or programs.are_wanted():
         return
     if _settings.text("PJRT_LIBRARY_PATH"):
@@ -168,7 +167,10 @@ def start() -> None:
         if core.lz_runtime_is_started():
             return
         _disk_cache.configure()
-        device, unused = platform(), list(filter(_settings.flag, _UNUSED_FLAGS))
+        device = platform()
+        unused = [
+            f"{name} has no effect: {use}." for name, use in _UNUSED_FLAGS.items() if _settings.flag(name)
+        ]
         if _settings.flag("XLA_AUTO_SPMD"):
             sharding.use_spmd(auto=True)
         if other := _other_maker(device):
@@ -206,5 +208,5 @@ def start() -> None:
         if programs.are_wanted():
             programs.start_writing(core)
         if place.of_process().rank == 0:
-            for notice in _notices((running_on.value or b"").decode(errors="replace"), unused):
+            for notice in *unused, *_notices((running_on.value or b"").decode(errors="replace")):
                 print(f"lazuli: {notice}", file=sys.stderr)

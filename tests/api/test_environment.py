@@ -302,3 +302,28 @@ def the_step_after_a_preemption_is_saved():
 
 def test_the_step_after_a_preemption_is_saved(tmp_path):
     run(the_step_after_a_preemption_is_saved, tmp_path)
+
+
+def preempted_rank(index):
+    from torch_xla.experimental.distributed_checkpoint import CheckpointManager
+
+    torch.distributed.init_process_group("gloo", init_method="xla://")
+    manager = CheckpointManager(here("steps"), 100, chkpt_on_preemption=True)
+    for step in range(1, 4):
+        if (index, step) == (1, 2):
+            signal.raise_signal(signal.SIGTERM)
+        assert manager.save(step, {"weight": torch.ones(2).to("xla")}) == (step == 2)
+    three_steps()
+
+
+def two_ranks():
+    torch_xla.launch(preempted_rank, start_method="fork")
+
+
+def test_ranks_save_together_and_keep_their_logs_apart(tmp_path):
+    logs = {
+        "XLA_METRICS_FILE": str(tmp_path / "metrics"),
+        "XLA_SAVE_TENSORS_FILE": str(tmp_path / "programs"),
+    }
+    run(two_ranks, tmp_path, 2, **logs)
+    assert sorted(os.listdir(tmp_path)) == ["metrics.0", "programs.0", "programs.1", "steps"]
