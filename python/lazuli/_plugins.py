@@ -190,10 +190,8 @@ def start() -> None:
             _add_cuda_options(options, find_plugin(device))
         elif device == "TPU":
             tpus.prepare()
-        elif (
-            other or _settings.text("PJRT_LIBRARY_PATH")
-        ) and not chips.count():  # It might be libtpu, renamed.
-            os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        elif (other or _settings.text("PJRT_LIBRARY_PATH")) and not chips.count():
+            os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # It might be libtpu, renamed.
         # This fails only in a forked child, where the next call says why.
         with contextlib.suppress(RuntimeError):
             core.lz_runtime_configure(options)

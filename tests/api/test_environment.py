@@ -77,7 +77,7 @@ def test_each_step_is_appended_to_a_file(format, tanh, tmp_path):
 def a_failure_shows_its_program():
     safe = torch.arange(3.0).to("xla")
     assert safe.tanh()[0] == 0 and not here("failed").exists()
-    with pytest.raises(torch.OutOfMemoryError, match="stablehlo.exponential"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"stablehlo\.exponential"):
         _huge = safe[0].expand(2**23, 2**23).exp()
         torch_xla.sync(wait=True)
     assert "stablehlo.exponential" in here("failed").read_text() and (safe * 2).tolist() == [0, 2, 4]

@@ -32,8 +32,10 @@ NAMES = {
         launch(fn,args,start_method,debug_single_process) manual_seed(seed,device)
         save_as_stablehlo save_torch_model_as_stablehlo
         version.__version__""",
-    "._XLAC": """_xla_metrics_report _xla_get_tensor_id _xla_get_default_device _xla_get_devices _xla_real_devices
-        _xla_sync_multi _xla_tensors_from_aten _xla_counter_names _xla_counter_value _xla_optimization_barrier_
+    "._XLAC": """_xla_metrics_report _xla_get_tensor_id _xla_get_default_device _xla_get_devices
+        _xla_real_devices
+        _xla_sync_multi _xla_tensors_from_aten _xla_counter_names _xla_counter_value
+        _xla_optimization_barrier_
         _xla_set_mat_mul_precision _xla_get_mat_mul_precision _xla_set_use_full_mat_mul_precision
         _xla_runtime_is_initialized _get_xla_tensors_text _get_xla_tensors_hlo _get_xla_sharding_spec
         _get_xla_tensor_dimension_size _get_xla_tensor_shape_type _get_xla_tensor_debug_info _get_git_revs
@@ -78,6 +80,7 @@ NAMES = {
     ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
     ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
     ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer
+       
         CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group,chkpt_on_preemption)""",
     ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
         ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
@@ -95,7 +98,8 @@ NAMES = {
     ".backends": "set_mat_mul_precision(precision) get_mat_mul_precision",
     ".debug.metrics_saver": "save_metrics(metrics_file)",
     ".debug.model_comparator": """configure(save_dir) save(name,tensor,step)
-        compare(save_dir1,save_dir2,rtol,atol,max_diffs) compare_tensors(tensor1,tensor2,rtol,atol,max_diffs)""",
+        compare(save_dir1,save_dir2,rtol,atol,max_diffs)
+        compare_tensors(tensor1,tensor2,rtol,atol,max_diffs)""",
     ".debug.metrics": """metrics_report counter_names counter_value(name) metric_data(name)
         metric_names short_metrics_report clear_all executed_fallback_ops""",
     ".debug.profiler": "start_server(port,only_on_master) Trace(name) StepTrace(name) trace_detached",
@@ -131,7 +135,8 @@ NAMES = {
         fori_loop(lower,upper,body_fun,input_value)""",
     ".experimental.gru": "GRU",
     ".experimental.pjrt_backend": "",
-    ".experimental.plugins": "DevicePlugin.library_path register_plugin(name,device_plugin) use_dynamic_plugins",
+    ".experimental.plugins": """DevicePlugin.library_path register_plugin(name,device_plugin)
+        use_dynamic_plugins""",
     ".experimental.stablehlo_custom_call": "place_to_host(t) place_to_device(t)",
     ".experimental.xla_quantized_matmul": """quantized_matmul(x,w,scaler,zero_point,block_size,int4_weight)
         XlaQuantizedLinear(input_dim,output_dim,is_symmetric,block_size,int4_weight,quantize_activation)
