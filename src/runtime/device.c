@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include "base/debug.h"
 #include "base/precision.h"
 #include "base/trace.h"
 
@@ -60,7 +61,9 @@ static int64_t output_bytes(const lz_plan *plan) {
 }
 
 // Such a cut launches a part of a step, and the host goes on with the rest.
-static bool is_early(lz_cut_cause cause) { return cause == LZ_CUT_EARLY || cause == LZ_CUT_COLLECTIVE; }
+static bool is_early(lz_cut_cause cause) {
+  return cause == LZ_CUT_EARLY || cause == LZ_CUT_COLLECTIVE || cause == LZ_CUT_TURN;
+}
 
 // The device's own, or its padded form.
 static const lz_plan *plan_to_run(lz_device *device, lz_cut_cause cause) {
@@ -112,13 +115,15 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       return status;
     }
     job = lz_step_commit(chosen, recording, only, flags, compiled);
+    const lz_observer *observer = lz_cache_observer(device->cache);
+    if (observer->queued) observer->queued(chosen, recording->device);
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->is_held = chosen->assignment.spans_processes;
     if (job->is_held) *out_held = (held_step){job, lz_step_digest_of(job, device->shared_step_count++)};
     job->thread = (int)lz_max64(device->thread, 0);
     job->is_early = is_early(cause);
     job->run.is_part = cause == LZ_CUT_COLLECTIVE;
-    device->step_count += cause != LZ_CUT_EARLY;
+    device->step_count += cause != LZ_CUT_EARLY && cause != LZ_CUT_TURN;
     device->uncapped_step_count += !job->is_early && cause != LZ_CUT_CAP;
   }
   if (!only) {
@@ -193,12 +198,24 @@ lz_status lz_device_cut_checks(lz_device *device) {
 
 // The rest of an iteration must not go on from a batch that is refused, so a cut inside one waits for its
 // checks.
-static lz_status cut_at_cap(lz_device *device, bool has_checks) {
-  lz_counter_add("CappedStep", 1);
-  LZ_TRY(cut(device, NULL, LZ_CUT_CAP));
+static lz_status cut_inside_iteration(lz_device *device, lz_cut_cause cause, bool has_checks) {
+  LZ_TRY(cut(device, NULL, cause));
   if (!has_checks) return NULL;
   LZ_TRY(lz_launcher_await_all(device->launcher));
   return lz_launcher_take_error(device->launcher, /*of_any_thread=*/false);
+}
+
+static lz_status cut_at_cap(lz_device *device, bool has_checks) {
+  lz_counter_add("CappedStep", 1);
+  return cut_inside_iteration(device, LZ_CUT_CAP, has_checks);
+}
+
+lz_status lz_device_cut_turn(lz_device *device) {
+  if (!device->recording.backend->compile_is_slow) return NULL;
+  lz_device_lock(device);
+  const bool has_checks = lz_graph_latest_check(&device->recording.graph) > 0;
+  lz_device_unlock(device);
+  return cut_inside_iteration(device, LZ_CUT_TURN, has_checks);
 }
 
 lz_status lz_device_cut_if_full(lz_device *device) {
@@ -264,6 +281,8 @@ static lz_status launch_part(lz_device *device) {
 }
 
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
+  const char *line =
+      device->cache && lz_cache_observer(device->cache)->wants_lines ? lz_host_user_line() : NULL;
   lz_device_lock(device);
   lz_recording *recording = &device->recording;
   if (recording->is_capture) return NULL;
@@ -278,6 +297,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   } else if (lz_device_may_launch_early(device) && lz_overlap_is_due(&device->overlap, recording)) {
     LZ_TRY(launch_part(device));
   }
+  recording->graph.line = line;
   lz_overlap_add_op(&device->overlap, recording, signature);
   device->numerics.flushes_denormals = flushes_denormals;
   device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
@@ -287,6 +307,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
 }
 
 void lz_device_end_op(lz_device *device, const char *op, lz_form form) {
+  device->recording.graph.line = NULL;
   lz_numerics_tighten(&device->numerics);
   uint64_t hash = device->recording.graph.rolling_hash;
   bool wants_line = !device->recording.is_capture && lz_cache_explains(device->recording.backend) &&
@@ -338,7 +359,7 @@ static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_s
     return lz_device_download_copy(device, tensor, NULL, shard, out_data, data_strides);
   }
   // A small step has already run on this thread, and asking for the user's line would take as long again.
-  bool is_watched = lz_cache_explains(device->recording.backend) || lz_host_wants_debug();
+  bool is_watched = lz_cache_explains(device->recording.backend) || lz_debug_is_on();
   int64_t start = lz_now_ns();
   lz_status status = lz_launcher_await_snapshot(device->launcher, &snapshot,
                                                 is_watched && device->step_count != steps_before);

@@ -15,6 +15,7 @@ typedef enum lz_cut_cause {
   LZ_CUT_WAIT,   // A marker that waits.
   LZ_CUT_EARLY,  // So that the device can start while the host goes on.
   LZ_CUT_EAGER,
+  LZ_CUT_TURN,  // Between two turns of a loop, so that they are one program.
 } lz_cut_cause;
 
 typedef struct lz_observer {
@@ -26,6 +27,11 @@ typedef struct lz_observer {
   void (*release)(lz_explanation *explanation);
   // This thread has ended a step, and holds no lock.
   void (*cut)(lz_cut_cause cause);
+  // May be NULL. This thread is queueing a step, and `cut` follows. Locks are held.
+  void (*queued)(const lz_plan *plan, int device);
+  // May be NULL. Takes over the error of a program's compile or run, and gives the one to raise.
+  lz_status (*failed)(const lz_program *program, lz_status error);
+  bool wants_lines;  // Whether each recorded node keeps the user's line.
 } lz_observer;
 
 #endif  // LZ_RUNTIME_OBSERVER_H_
