@@ -106,6 +106,14 @@ typedef struct lz_store {
 
 enum { LZ_STORE_NO_VALUE = -1, LZ_STORE_UNREACHABLE = -2 };
 
+// A named value for a plugin's client. The kinds are PJRT's, in its order.
+typedef struct lz_client_option {
+  const char *name;
+  enum { LZ_OPTION_TEXT, LZ_OPTION_INTEGER, LZ_OPTION_INTEGERS, LZ_OPTION_FLOAT, LZ_OPTION_BOOL } kind;
+  const void *values;  // `count` of char, int64_t, float or bool.
+  size_t count;
+} lz_client_option;
+
 typedef struct lz_runtime_options {
   const char *plugin_path;  // A PJRT plugin. If NULL, what needs one fails with `missing_plugin_advice`.
   const char *missing_plugin_advice;
@@ -119,6 +127,10 @@ typedef struct lz_runtime_options {
   // With a store, starting waits for all `process_count` processes, which can then run collectives together.
   lz_store store;
   int process_index, process_count;
+
+  // For any plugin. Each replaces Lazuli's own of that name. They are not copied, so they must stay valid.
+  const lz_client_option *client_options;
+  int client_option_count;
 } lz_runtime_options;
 
 // How the core reaches the program that embeds it. None is called under a lock, so all may call back in.

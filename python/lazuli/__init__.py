@@ -45,6 +45,7 @@ def attach() -> None:
             _callbacks,
             _int4,
             _native,
+            _nested,
             _recurrent,
             _torch_releases,
             patches,
@@ -61,6 +62,7 @@ def attach() -> None:
             _autocast.install()
             _recurrent.install()
             _int4.install()
+            _nested.install()
             patches.install()
             jobs.install()
             for function in _after_attach:

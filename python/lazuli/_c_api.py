@@ -13,6 +13,16 @@ class Store(ctypes.Structure):
     _fields_ = (("put", StorePut), ("get", StoreGet))
 
 
+class ClientOption(ctypes.Structure):
+    TEXT, INTEGER, INTEGERS, FLOAT, BOOL = range(5)
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("kind", ctypes.c_int),
+        ("values", ctypes.c_void_p),
+        ("count", ctypes.c_size_t),
+    )
+
+
 class RuntimeOptions(ctypes.Structure):
     _fields_ = (
         ("plugin_path", ctypes.c_char_p),
@@ -25,6 +35,8 @@ class RuntimeOptions(ctypes.Structure):
         ("store", Store),
         ("process_index", ctypes.c_int),
         ("process_count", ctypes.c_int),
+        ("client_options", ctypes.POINTER(ClientOption)),
+        ("client_option_count", ctypes.c_int),
     )
 
 

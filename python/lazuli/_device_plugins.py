@@ -1,8 +1,12 @@
 """Other makers' devices, which a package or a script describes with a `DevicePlugin`."""
 
+import ctypes
 from typing import Any
 
+from lazuli._c_api import ClientOption, RuntimeOptions
+
 _registered: dict[str, "DevicePlugin"] = {}
+_lent: list[object] = []  # What the core reads when it loads the plugin, which on the CPU may be much later.
 
 
 class DevicePlugin:
@@ -26,7 +30,7 @@ class DevicePlugin:
         return 1
 
     def client_create_options(self) -> dict[str, Any]:
-        """Lazuli refuses a plugin that has any."""
+        """For PJRT_Client_Create. A value is a string, a bool, a number or a list of integers."""
         return {}
 
     def requires_xla_coordinator(self) -> bool:
@@ -55,9 +59,43 @@ def configure(plugin: DevicePlugin, local_rank: int, local_size: int) -> None:
         plugin.configure_multiprocess(local_rank, local_size)
     else:
         plugin.configure_single_process()
-    if plugin.client_create_options() or plugin.requires_xla_coordinator():
+    if plugin.requires_xla_coordinator():
         raise RuntimeError(
-            f"{type(plugin).__name__} asks for client options or XLA's coordinator, which are not "
-            "implemented for other makers' devices. If its library starts without them, set "
-            "PJRT_DEVICE=LIBRARY and PJRT_LIBRARY_PATH."
+            f"{type(plugin).__name__} asks for XLA's coordinator, which is not implemented for other makers' "
+            "devices. Have requires_xla_coordinator() return False, and ranks exchange through the host."
         )
+
+
+def _is_int64(value: object) -> bool:
+    return isinstance(value, int) and -(2**63) <= value < 2**63
+
+
+def _client_option(name: str, value: Any) -> ClientOption:
+    element: Any
+    if isinstance(value, str):
+        kind, element, items = ClientOption.TEXT, ctypes.c_char, value.encode()
+    elif isinstance(value, bool):
+        kind, element, items = ClientOption.BOOL, ctypes.c_bool, [value]
+    elif isinstance(value, float):
+        kind, element, items = ClientOption.FLOAT, ctypes.c_float, [value]
+    elif _is_int64(value):
+        kind, element, items = ClientOption.INTEGER, ctypes.c_int64, [value]
+    elif isinstance(value, (list, tuple)) and all(map(_is_int64, value)):
+        kind, element, items = ClientOption.INTEGERS, ctypes.c_int64, value
+    else:
+        raise TypeError(
+            f"the client option {name} is {value!r}; it must be a string, a bool, a float, a 64-bit integer "
+            "or a list of such integers"
+        )
+    values = (element * len(items))(*items)
+    _lent.append(values)
+    return ClientOption(name.encode(), kind, ctypes.addressof(values), len(values))
+
+
+def add_client_options(plugin: DevicePlugin, options: RuntimeOptions) -> None:
+    """An option that is None is left out."""
+    given = (plugin.client_create_options() or {}).items()
+    items = [_client_option(name, value) for name, value in given if value is not None]
+    options.client_options = array = (ClientOption * len(items))(*items)
+    options.client_option_count = len(items)
+    _lent.append(array)

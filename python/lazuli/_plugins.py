@@ -180,6 +180,8 @@ def start() -> None:
         # In a job of several processes CPU_NUM_DEVICES counts the ranks, and each has one device.
         count = 1 if place.of_process().size > 1 else cpu_device_count()
         options = _c_api.RuntimeOptions(cpu_device_count=count)
+        if other:
+            _device_plugins.add_client_options(other, options)
         try:
             options.plugin_path = os.fsencode(find_plugin(device))
         except NotInstalledError as error:

@@ -1,12 +1,13 @@
 """The functions of PyTorch/XLA's extension module that scripts and libraries call."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 
 import lazuli.runtime
 import lazuli.sharding
-from torch_xla import _devices, _transfer, backends
+from torch_xla import _devices, _refusals, _transfer, backends
 from torch_xla.debug import metrics
 
 _xla_metrics_report = metrics.metrics_report
@@ -17,6 +18,15 @@ _xla_get_mat_mul_precision = backends.get_mat_mul_precision
 _xla_runtime_is_initialized = lazuli.runtime.is_started
 _xla_optimization_barrier_ = lazuli.runtime.barrier
 _init_xla_lazy_backend = lazuli.attach
+
+lowering = SimpleNamespace(LoweringContext=_refusals.Refused("lowering.LoweringContext", _refusals.BUILDER))
+_refusals.refuse(globals(), "_xla_gpu_custom_call", _refusals.BUILDER)
+_refusals.refuse(globals(), "_xla_tpu_custom_call", _refusals.PALLAS)
+_refusals.refuse(
+    globals(),
+    "_unsafe_buffer_pointer",
+    "an xla tensor has no lasting address. torch_xla.utils.dlpack gives its values to another library",
+)
 
 
 def _check(tensor: torch.Tensor) -> None:

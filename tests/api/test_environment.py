@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import mock_tpu
 import pytest
 import torch
 from support.devices import run_checks
@@ -198,7 +199,7 @@ def test_the_master_address_comes_from_the_environment(monkeypatch):
 
 
 class Example(plugins.DevicePlugin):
-    options = {"unknown": 1}  # noqa: RUF012
+    options = {"sizes": [1.5]}  # noqa: RUF012
 
     def library_path(self):
         return str(_plugins.find_plugin("CPU"))
@@ -222,7 +223,7 @@ def an_installed_plugin_is_a_device():
     sys.path.append(os.environ["FOLDER"])
     xr.set_device_type("example")
     assert _plugins.rank_count() == 5
-    with pytest.raises(RuntimeError, match="Example asks for client options"):
+    with pytest.raises(TypeError, match=r"client option sizes is \[1.5\]"):
         torch_xla.device_count()
     Example.options = {}
     assert torch.ones(2, device="xla:1").sum().item() == 2
@@ -230,8 +231,53 @@ def an_installed_plugin_is_a_device():
         xr.set_device_type("TPU")
 
 
-def test_an_installed_plugin_is_a_device(tmp_path):
-    run(an_installed_plugin_is_a_device, tmp_path)
+def a_plugins_options_replace_lazulis():
+    plugins.register_plugin("example", Example())
+    xr.set_device_type("example")
+    Example.options = {"cpu_device_count": 3, "left_out": None}
+    assert torch_xla.device_count() == 3 and torch.ones(2, device="xla:2").sum().item() == 2
+
+
+@pytest.mark.parametrize("check", [an_installed_plugin_is_a_device, a_plugins_options_replace_lazulis])
+def test_device_plugins(check, tmp_path):
+    run(check, tmp_path)
+
+
+def starts_with_every_kind_of_option():
+    plugin = Example()
+    plugin.library_path = lambda: os.environ["TPU_LIBRARY_PATH"]
+    plugin.options = {"text": "né", "number": -(2**40), "list": (4, 5), "none": [], "real": 0.25, "on": True}
+    plugins.register_plugin("example", plugin)
+    xr.set_device_type("example")
+    assert torch_xla.device_count() == 1
+
+
+def test_a_plugin_gets_every_kind_of_option(tmp_path):
+    run(starts_with_every_kind_of_option, tmp_path, MOCK_TPU_CHIPS="1", **mock_tpu.compiler_variables(tmp_path))
+    (start,) = mock_tpu.starts(tmp_path)
+    got = [start[f"option {name}"] for name in ("text", "number", "list", "none", "real", "on")]
+    assert got == ["né", str(-(2**40)), "4,5,", "", "0.25", "true"]
+
+
+# ---- Ranks ----
+
+
+def meets_without_an_address(index):
+    with pytest.raises(ValueError, match="MASTER_ADDR"):
+        torch.distributed.init_process_group("xla", rank=index, world_size=3)
+    torch.distributed.init_process_group("xla", rank=index, world_size=2)
+    total = torch.tensor(index + 1, device="xla")
+    torch.distributed.all_reduce(total)
+    assert total.item() == 3
+
+
+def launches_ranks():
+    os.environ.pop("MASTER_ADDR", None)
+    torch_xla.launch(meets_without_an_address, start_method="fork")
+
+
+def test_launched_ranks_need_no_master_address(tmp_path):
+    run(launches_ranks, tmp_path, 2)
 
 
 # ---- Automatic sharding ----
@@ -275,6 +321,24 @@ def the_variables_choose_a_mesh():
     xr.use_spmd(auto=True)
     with pytest.raises(RuntimeError, match=r"XLA_AUTO_SPMD_MESH is \[3\], but there are 4"):
         torch.ones(64, 64).to("xla")
+
+
+def two_tensors_are_split_alike():
+    xr.use_spmd()
+    a, b = torch.randn(8, 2, requires_grad=True), torch.full((8, 2), torch.nan, requires_grad=True)
+    marked, plain = a.to("xla"), b.to("xla").half()
+    xs.mark_sharding(marked, xs.get_1d_mesh("all"), ("all", None))
+    (first, nothing), (second, _) = xs.shard_as([marked * 2, None], [plain, None])
+    assert nothing is None and spec_of(first) == spec_of(second) == "{devices=[4,1]0,1,2,3}"
+    torch.testing.assert_close([first.cpu(), second.cpu()], [a * 2, b.half()], equal_nan=True)
+    first.sum().backward()
+    assert a.grad.eq(2).all() and b.grad is None
+    with pytest.raises(ValueError, match=r"one shape, not \[8, 2\] and \[2\]"):
+        xs.shard_as(marked, plain[0])
+
+
+def test_shard_as(tmp_path):
+    run(two_tensors_are_split_alike, tmp_path, 4)
 
 
 def test_automatic_sharding(tmp_path):

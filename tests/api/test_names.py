@@ -74,13 +74,13 @@ NAMES = {
     ".runtime": """device_type world_size global_ordinal local_ordinal host_index global_runtime_device_count
         using_pjrt use_spmd(auto) initialize_cache(path,readonly) is_spmd get_master_ip
         local_process_count local_device_count addressable_device_count global_device_count
+        process_index addressable_runtime_device_count global_runtime_device_attributes
         set_device_type(pjrt_device) runtime_device_attributes(device) get_num_cached_compilation_graph""",
     ".core.functions": """all_gather(value,dim) distributed_mm(w,x,split)
         SyncBatchNorm(num_features,eps,momentum)""",
     ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
     ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
     ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer
-       
         CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group,chkpt_on_preemption)""",
     ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
         ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
@@ -102,7 +102,8 @@ NAMES = {
         compare_tensors(tensor1,tensor2,rtol,atol,max_diffs)""",
     ".debug.metrics": """metrics_report counter_names counter_value(name) metric_data(name)
         metric_names short_metrics_report clear_all executed_fallback_ops""",
-    ".debug.profiler": "start_server(port,only_on_master) Trace(name) StepTrace(name) trace_detached",
+    ".debug.profiler": """start_server(port,only_on_master) Trace(name) StepTrace(name) trace_me(scope)
+        trace_detached start_trace(log_dir) stop_trace""",
     ".test.test_utils": """mp_test(func) now get_summary_writer(logdir) close_summary_writer
         write_to_summary(summary_writer,global_step,dict_to_write,write_xla_metrics)
         print_training_update(device,step,loss,rate,global_rate,epoch,summary_writer)
@@ -118,17 +119,24 @@ NAMES = {
         HybridMesh(ici_mesh_shape,dcn_mesh_shape,axis_names) apply_backward_optimization_barrier(m)
         ShardingSpec(mesh,partition_spec,minibatch) set_global_mesh get_global_mesh xla_distribute_tensor
         xla_distribute_module auto_policy clear_sharding get_1d_mesh XLAShardedTensor XLAPatchedLinear.apply
-        xla_patched_nn_linear_forward(m,input) xla_sharding.apply_xla_patch_to_nn_linear(module)""",
+        xla_patched_nn_linear_forward(m,input) xla_sharding.apply_xla_patch_to_nn_linear(module)
+        shard_as(a,b) Mesh.shape Mesh.get_logical_mesh XLAShard""",
     ".core.dynamo_bridge": "extract_compiled_graph",
     "._internal.tpu": "num_available_devices get_tpu_env",
-    ".experimental": "eager_mode(enable)",
+    ".experimental": "eager_mode(enable) is_eager_mode compile",
     ".experimental.tpu": "version",
-    ".experimental.pjrt": "using_pjrt broadcast_master_param",
+    ".experimental.pjrt": "using_pjrt broadcast_master_param device_type",
     ".experimental.scan": "scan(fn,init,xs)",
     ".experimental.scan_layers": "scan_layers(layers,input_data)",
     ".experimental.custom_kernel": """flash_attention(q,k,v,causal)
         repeat_with_fixed_output_size(input,repeats,total_repeat_length)""",
-    ".experimental.assume_pure": "assume_pure(fn,add_rng_seed_argument) assume_pure_torch PureModule(module)",
+    ".experimental.assume_pure": """assume_pure(fn,add_rng_seed_argument) assume_pure_torch(func,use_cache)
+        PureModule(module)""",
+    ".experimental.mark_pattern_utils": """StableHLOCompositeBuilder(name,attr)
+        StableHLOCompositeBuilder.mark_inputs StableHLOCompositeBuilder.mark_outputs""",
+    ".tf_saved_model_integration": """make_tf_function(stablehlo_program) main
+        save_stablehlo_graph_as_tf(stablehlo_program,path,serving_key,function_alias)
+        save_torch_module_as_tf_saved_model(torch_model,args,saved_model_dir,dynamic_shapes,serving_key)""",
     ".experimental.gradient_accumulation": """
         gradient_accumulation(train_step,iterable_tensors,model,carried_tensors)""",
     ".experimental.fori_loop": """while_loop(cond_fn,body_fn,carried_inputs,additional_inputs)
@@ -136,7 +144,7 @@ NAMES = {
     ".experimental.gru": "GRU",
     ".experimental.pjrt_backend": "",
     ".experimental.plugins": """DevicePlugin.library_path register_plugin(name,device_plugin)
-        use_dynamic_plugins""",
+        use_dynamic_plugins DevicePlugin.client_create_options""",
     ".experimental.stablehlo_custom_call": "place_to_host(t) place_to_device(t)",
     ".experimental.xla_quantized_matmul": """quantized_matmul(x,w,scaler,zero_point,block_size,int4_weight)
         XlaQuantizedLinear(input_dim,output_dim,is_symmetric,block_size,int4_weight,quantize_activation)
@@ -170,16 +178,16 @@ REFUSED = {
     (".experimental.assume_pure", "dlpack"): "j2t_autograd",
     (".experimental.custom_kernel", "Pallas"): "paged_attention gmm make_kernel_from_pallas jax_import_guard",
     (".experimental.splash_attention", "Pallas"): "splash_attention SplashAttentionConfig",
-    (".distributed.spmd", "mark_sharding"): "enable_manual_sharding disable_manual_sharding shard_as",
-    (".experimental.mark_pattern_utils", "inline"): "StableHLOCompositeBuilder",
-    (".tf_saved_model_integration", "save_torch_model_as_stablehlo"): "save_torch_module_as_tf_saved_model",
+    (".distributed.spmd", "mark_sharding"): "enable_manual_sharding disable_manual_sharding",
+    ("._XLAC", "PyTorch's operators"): "lowering.LoweringContext _xla_gpu_custom_call _xla_tpu_custom_call",
+    ("._XLAC", "dlpack"): "_unsafe_buffer_pointer",
 }
 
 
 @pytest.mark.parametrize(("suffix", "advice"), REFUSED)
 def test_a_refused_name_imports_and_says_what_to_use(suffix, advice):
     for name in REFUSED[suffix, advice].split():
-        refused = getattr(importlib.import_module(f"torch_xla{suffix}"), name)
+        refused = operator.attrgetter(name)(importlib.import_module(f"torch_xla{suffix}"))
         with pytest.raises(NotImplementedError, match=f"{name} is not implemented.*{advice}"):
             refused()
         with pytest.raises(AttributeError, match=advice):

@@ -353,3 +353,21 @@ def test_a_patched_linear_layer_gives_the_same_values():
     output = twin(x.to("xla"))
     assert twin.forward.__func__ is xs.xla_patched_nn_linear_forward
     assert_close(output, layer(x))
+
+
+# ---- Nested tensors ----
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("make", [torch.nested.nested_tensor, torch.nested.as_nested_tensor])
+def test_a_nested_tensor_on_the_device_must_be_jagged(make):
+    rows = [randn(2).requires_grad_(), randn(3)]
+    moved = [row.to("xla") for row in rows]
+    for given, device in (moved, None), (rows, "xla"):
+        with pytest.raises(NotImplementedError, match=r"layout=torch\.jagged"):
+            make(given, device=device)
+    with pytest.raises(NotImplementedError, match=r"layout=torch\.jagged"):
+        torch.nested.as_nested_tensor(randn(2, 3).to("xla"))
+    for nested in make(moved, layout=torch.jagged), make(moved, device="cpu"), make(rows):
+        torch.testing.assert_close(list(nested.unbind()), rows, check_device=False)
+    assert make([]).is_nested and make(rows).requires_grad == (make is torch.nested.as_nested_tensor)

@@ -76,6 +76,10 @@ static void note_start(const PJRT_NamedValue *options, size_t count) {
     if (option->type == PJRT_NamedValue_kString)
       fprintf(file, "%.*s", (int)option->value_size, option->string_value);
     if (option->type == PJRT_NamedValue_kInt64) fprintf(file, "%lld", (long long)option->int64_value);
+    if (option->type == PJRT_NamedValue_kFloat) fprintf(file, "%g", (double)option->float_value);
+    if (option->type == PJRT_NamedValue_kBool) fprintf(file, "%s", option->bool_value ? "true" : "false");
+    for (size_t i = 0; option->type == PJRT_NamedValue_kInt64List && i < option->value_size; i++)
+      fprintf(file, "%lld,", (long long)option->int64_array_value[i]);
     fprintf(file, "\n");
   }
   for (char **entry = environ; *entry; entry++) {

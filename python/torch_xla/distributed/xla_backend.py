@@ -1,12 +1,15 @@
 """Importing this adds the backend "xla" and the method "xla://" to `torch.distributed`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import register_rendezvous_handler
 
+from lazuli import _settings
+from lazuli.patches import registry
 from lazuli.ranks import jobs, place
 from torch_xla import _spmd_mode
 from torch_xla.distributed._process_group import ProcessGroupXla as ProcessGroupXla
@@ -35,6 +38,18 @@ def _rendezvous(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
         yield HashStore(), 0, 1
     else:
         yield PrefixStore("c10d", jobs.of_process().store("init_process_group")), here.rank, here.size
+
+
+@registry.around(dist.distributed_c10d, "rendezvous")
+def _meet_without_an_address(
+    original: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **options: Any
+) -> Any:
+    """The ranks of `spawn` know each other, so the default method, "env://", needs no MASTER_ADDR there."""
+    if url == "env://" and place.JOB_FOLDER in os.environ and not _settings.text("MASTER_ADDR"):
+        here = place.of_process()
+        if rank in (-1, here.rank) and world_size in (-1, here.size):
+            url = "xla://"
+    return original(url, rank, world_size, **options)
 
 
 dist.Backend.register_backend("xla", _create_group, extended_api=True, devices=["xla"])

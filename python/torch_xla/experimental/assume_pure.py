@@ -29,7 +29,8 @@ def assume_pure(fn: Callable[..., Any], *, add_rng_seed_argument: bool = False) 
     return seeded
 
 
-assume_pure_torch = assume_pure
+def assume_pure_torch(func: Callable[..., Any], use_cache: bool = False) -> Callable[..., Any]:
+    return func
 
 
 class PureModule(torch.nn.Module):

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from lazuli import runtime
 from lazuli._untraced import untraced
@@ -29,7 +30,6 @@ from torch_xla.distributed.spmd.xla_sharded_tensor import wrap_if_sharded as wra
 _MANUAL = "it serves Pallas kernels. Use mark_sharding, and XLA divides the operators by itself"
 enable_manual_sharding = _refusals.Refused("enable_manual_sharding", _MANUAL)
 disable_manual_sharding = _refusals.Refused("disable_manual_sharding", _MANUAL)
-shard_as = _refusals.Refused("shard_as", "it needs JAX. Give both tensors the same spec with mark_sharding")
 
 
 def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
@@ -42,6 +42,21 @@ def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) ->
 
 # PyTorch/XLA needs this for a tensor that is already marked.
 annotate_custom_sharding = mark_sharding
+
+
+def _tied(kept: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
+    """The values of `kept`, from an elementwise operator, whose operands and result XLA splits alike."""
+    shapes = [None if tensor is None else list(tensor.shape) for tensor in (kept, other)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"shard_as needs tensors of one shape, not {shapes[0]} and {shapes[1]}")
+    if kept is None or other is None:
+        return None
+    return torch.where(kept.new_ones((), dtype=torch.bool), kept, other.detach().to(kept.dtype))
+
+
+def shard_as(a: Any, b: Any) -> tuple[Any, Any]:
+    """Copies of two nests of tensors. XLA splits the two tensors at each place alike, as it sees fit."""
+    return pytree.tree_map(_tied, a, b), pytree.tree_map(_tied, b, a)
 
 
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:

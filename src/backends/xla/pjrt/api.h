@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "backends/xla/pjrt/client.h"
+#include "base/hash.h"
 
 struct lz_client {
   const PJRT_Api *api;
@@ -15,6 +16,7 @@ struct lz_client {
   int device_ids[LZ_MAX_DEVICES];  // XLA's own, which need not count from 0.
   char platform[32];
   char *cuda_folder;
+  lz_hash128 options_hash;  // Of the client options that the host gave.
   atomic_bool has_used_cudnn;
   lz_store store;
   int process_index, process_count;  // The count is 0 unless it joined other processes.

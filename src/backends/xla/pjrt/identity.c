@@ -72,7 +72,7 @@ static void add_processor(lz_hash128 *hash) {
 lz_hash128 lz_client_identity(const lz_client *client) {
   static const char *const kVariables[] = {"XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_PROCESS_BOUNDS",
                                            "PJRT_NPROC", "NPROC"};
-  lz_hash128 hash = {0};
+  lz_hash128 hash = client->options_hash;
   add_plugin(&hash, client);
   lz_status_release(add_devices(&hash, client));
   if (lz_client_is_cpu(client)) add_processor(&hash);

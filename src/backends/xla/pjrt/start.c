@@ -42,14 +42,56 @@ lz_status lz_client_load_plugin(const char *path, lz_client *client) {
                      .field = (value), \
                      .value_size = 1})
 
-static lz_status create_with(lz_client *client, const PJRT_NamedValue *options, int count) {
+// Also adds it to the client's identity, since an option may change what the plugin compiles.
+static PJRT_NamedValue take_option(lz_client *client, const lz_client_option *option) {
+  const char *name = option->name;
+  PJRT_NamedValue named = OPTION(name, kString, string_value, option->values);
+  size_t width = sizeof(char);
+  switch (option->kind) {
+    case LZ_OPTION_TEXT: break;
+    case LZ_OPTION_INTEGER:
+      named = OPTION(name, kInt64, int64_value, *(const int64_t *)option->values);
+      width = sizeof(int64_t);
+      break;
+    case LZ_OPTION_INTEGERS:
+      named = OPTION(name, kInt64List, int64_array_value, option->values);
+      width = sizeof(int64_t);
+      break;
+    case LZ_OPTION_FLOAT:
+      named = OPTION(name, kFloat, float_value, *(const float *)option->values);
+      width = sizeof(float);
+      break;
+    case LZ_OPTION_BOOL: named = OPTION(name, kBool, bool_value, *(const bool *)option->values); break;
+  }
+  named.value_size = option->count;
+  lz_hash128_add_text(&client->options_hash, name);
+  lz_hash128_add_bytes(&client->options_hash, option->values, option->count * width);
+  return named;
+}
+
+static bool has_option(const lz_runtime_options *asked, const char *name) {
+  for (int i = 0; i < asked->client_option_count; i++) {
+    if (strcmp(asked->client_options[i].name, name) == 0) return true;
+  }
+  return false;
+}
+
+static lz_status create_with(lz_client *client, const lz_runtime_options *asked,
+                             const PJRT_NamedValue *defaults, int default_count) {
   LZ_PJRT_ARGS(PJRT_Client_Create_Args, create);
+  PJRT_NamedValue *options =
+      lz_alloc((size_t)(asked->client_option_count + default_count) * sizeof(*options));
+  for (int i = 0; i < asked->client_option_count; i++)
+    options[create->num_options++] = take_option(client, &asked->client_options[i]);
+  for (int i = 0; i < default_count; i++) {
+    if (!has_option(asked, defaults[i].name)) options[create->num_options++] = defaults[i];
+  }
   create->create_options = options;
-  create->num_options = (size_t)count;
   if (client->process_count) lz_store_offer(&client->store, create);
-  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_Create, create));
-  client->handle = create->client;
-  return NULL;
+  lz_status status = LZ_PJRT_CALL(client, PJRT_Client_Create, create);
+  free(options);
+  if (!status) client->handle = create->client;
+  return status;
 }
 
 static lz_status create_for_gpus(lz_client *client, const lz_runtime_options *asked) {
@@ -73,29 +115,29 @@ static lz_status create_for_gpus(lz_client *client, const lz_runtime_options *as
     options[count++] = OPTION("num_nodes", kInt64, int64_value, asked->process_count);
   }
   char *users_flags = lz_exact_flags_add();
-  lz_status status = create_with(client, options, count);
+  lz_status status = create_with(client, asked, options, count);
   lz_exact_flags_remove(users_flags);
   return status ? lz_nvidia_explain(status, asked) : NULL;
 }
 
-static lz_status create_for_tpus(lz_client *client, const char *version) {
+static lz_status create_for_tpus(lz_client *client, const lz_runtime_options *asked, const char *version) {
   enum { kMostRunsInFlight = 32 };
   PJRT_NamedValue options[] = {OPTION("ml_framework_name", kString, string_value, "Lazuli"),
                                OPTION("ml_framework_version", kString, string_value, version),
                                OPTION("max_inflight_computations", kInt64, int64_value, kMostRunsInFlight)};
   for (int i = 0; i < 2; i++) options[i].value_size = strlen(options[i].string_value);
-  return create_with(client, options, LZ_COUNT_OF(options));
+  return create_with(client, asked, options, LZ_COUNT_OF(options));
 }
 
 // A plugin names its platform only once it has a client, and each refuses the others' options.
 static lz_status create(lz_client *client, const lz_runtime_options *asked, const lz_expectation *expected) {
   if (lz_client_extension(client, PJRT_Extension_Type_Gpu_Custom_Call)) return create_for_gpus(client, asked);
-  if (strcmp(expected->platform, "tpu") == 0) return create_for_tpus(client, expected->version);
+  if (strcmp(expected->platform, "tpu") == 0) return create_for_tpus(client, asked, expected->version);
   int64_t count = asked->cpu_device_count > 0 ? asked->cpu_device_count : 1;
-  lz_status refused = create_with(client, &OPTION("cpu_device_count", kInt64, int64_value, count), 1);
+  lz_status refused = create_with(client, asked, &OPTION("cpu_device_count", kInt64, int64_value, count), 1);
   if (!refused) return NULL;
   lz_status_release(refused);
-  return create_with(client, NULL, 0);
+  return create_with(client, asked, NULL, 0);
 }
 
 static lz_status identify(const lz_client *client, PJRT_Device *device, int *out_id, int *out_process) {
