@@ -47,8 +47,17 @@ c10::Allocator *allocator();
 // Takes over the caller's reference.
 c10::Storage adopt_storage(lz_storage *storage, int64_t bytes, c10::Device device);
 lz_storage *core_storage(const c10::Storage &storage);
+constexpr const char *kNotResizable = "Trying to resize storage that is not resizable";
 void resize_storage(const c10::Storage &storage, int64_t bytes);
 void register_device(torch::Library &ops);
+
+// ---- storages.cpp ----
+
+// For a storage that is a slice of another. Throws for any other.
+lz_storage *core_storage_under(const c10::Storage &storage);
+// In elements, from the start of the core's storage.
+int64_t core_offset(const c10::TensorImpl &tensor);
+void register_storages(torch::Library &ops);
 
 // ---- generator.cpp ----
 
@@ -108,9 +117,14 @@ void follow_cuda_settings();
 // Copies from cuda to xla, or back, on the GPU. False if the two are not that, or cannot share memory.
 bool copy_within_gpu(at::Tensor &self, const at::Tensor &source);
 
-// ---- fallback.cpp ----
+// ---- operands.cpp ----
 
 [[noreturn]] void throw_device_mismatch(const OperatorHandle &op, c10::Device expected, c10::Device found);
+// Replaces a call's CPU tensors with copies on the device. False, with nothing changed, if it writes one.
+bool upload_operands(const OperatorHandle &op, Stack *stack, c10::Device device);
+
+// ---- fallback.cpp ----
+
 // Autograd counts writes to tensor arguments, but leaves those to a list's entries to the kernel.
 void bump_versions(const IValue &tensors);
 // Runs a call that the core does not take: as PyTorch's composite if there is one, else on the host.
@@ -137,6 +151,9 @@ inline bool reaches_the_device(c10::DispatchKeySet keys) {
 inline bool is_written(const c10::Argument &argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
+
+// ATen's schemas hide only the writes of batch norm to its statistics.
+inline bool is_statistic(const c10::Argument &argument) { return argument.name().starts_with("running_"); }
 
 // An argument's declared type, without its `?`.
 inline c10::TypePtr declared_type(const c10::Argument &argument) {

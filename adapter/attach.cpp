@@ -29,6 +29,7 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_fallback(ops);
     register_python(ops);
     register_device(ops);
+    register_storages(ops);
     register_generators(ops);
     register_tensors(ops);
     register_lowered(ops);

@@ -95,12 +95,14 @@ c10::Storage adopt_storage(lz_storage *storage, int64_t bytes, c10::Device devic
 
 lz_storage *core_storage(const c10::Storage &storage) {
   const c10::DataPtr &data = storage.data_ptr();
-  TORCH_CHECK(data.get_deleter() == release_storage, "this xla tensor has no data on the device");
+  if (data.get_deleter() != release_storage) [[unlikely]]
+    return core_storage_under(storage);
   return static_cast<lz_storage *>(data.get_context());
 }
 
 void resize_storage(const c10::Storage &storage, int64_t bytes) {
   TORCH_CHECK(bytes >= 0, "cannot resize a storage to ", bytes, " bytes");
+  TORCH_CHECK(storage.resizable(), kNotResizable);
   lz_storage *core = core_storage(storage);
   check(lz_storage_resize(core, bytes));
   lz_storage_retain(core);

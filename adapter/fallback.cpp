@@ -72,7 +72,8 @@ at::Tensor view_in(c10::Storage storage, DispatchKey key, const at::Tensor &mode
 }
 
 // One call of a CPU kernel on mirrors of the xla arguments. Mirrors have the originals' strides and offsets,
-// and share storage as they do, so the kernel makes the same checks and choices as in a CPU program.
+// and share storage as they do, so the kernel makes the same checks and choices as in a CPU program. A CPU
+// argument is passed as it is.
 class HostCall {
  public:
   HostCall(const OperatorHandle &op, c10::ArrayRef<IValue> values)
@@ -115,10 +116,8 @@ class HostCall {
     size_t checksum_before = 0;
   };
 
-  // ATen's schemas hide only the writes of batch norm to its statistics. Anyone else's could hide any.
-  bool may_hide_a_write(const c10::Argument &argument) const {
-    return !is_aten_ || argument.name().starts_with("running_");
-  }
+  // Another library's schema could hide any.
+  bool may_hide_a_write(const c10::Argument &argument) const { return !is_aten_ || is_statistic(argument); }
 
   bool is_only_written(const c10::Argument &argument) const {
     static const std::set<std::string> fills = {"aten::bernoulli_", "aten::cauchy_",     "aten::exponential_",
@@ -135,11 +134,10 @@ class HostCall {
       lz_generator *stream = random_stream(value, *device_);
       return stream == nullptr ? value : draw_cpu_generator(*stream);
     }
-    const bool is_index_list = type->kind() == c10::TypeKind::ListType && !value.isTensorList();
     return map_tensors(value, [&](const at::Tensor &tensor) {
       if (tensor.device() == device_) return mirror(tensor, argument);
-      const bool may_stay = is_index_list || (tensor.dim() == 0 && !is_written(argument));
-      if (!tensor.is_cpu() || !may_stay) throw_device_mismatch(op_, *device_, tensor.device());
+      if (!tensor.is_cpu()) throw_device_mismatch(op_, *device_, tensor.device());
+      if (is_written(argument)) written_on_cpu_.insert(tensor.unsafeGetTensorImpl());
       return tensor;
     });
   }
@@ -195,6 +193,7 @@ class HostCall {
   }
 
   at::Tensor to_device(const at::Tensor &host) {
+    if (written_on_cpu_.contains(host.unsafeGetTensorImpl())) return host;
     for (const Mirror &mirror : mirrors_) {
       if (mirror.host.is_same(host)) return mirror.original;
     }
@@ -217,6 +216,7 @@ class HostCall {
   const bool is_aten_;
   std::optional<c10::Device> device_;
   std::set<c10::StorageImpl *> writable_;
+  std::set<c10::TensorImpl *> written_on_cpu_;
   std::vector<Mirror> mirrors_;
   std::unordered_map<c10::StorageImpl *, c10::Storage> storages_;
   bool has_generator_ = false;
@@ -260,11 +260,6 @@ void refuse_layout(const OperatorHandle &op, Stack *) {
 }
 
 }  // namespace
-
-void throw_device_mismatch(const OperatorHandle &op, c10::Device expected, c10::Device found) {
-  TORCH_CHECK(false, "Expected all tensors to be on the same device, but ", op.schema().name(),
-              " found at least two devices, ", expected, " and ", found, "!");
-}
 
 void bump_versions(const IValue &tensors) {
   for (const IValue &tensor : tensors.toListRef()) tensor.toTensor().unsafeGetTensorImpl()->bump_version();

@@ -51,12 +51,10 @@ Conversion conversion_for(const c10::Argument &argument) {
 // One call's arguments, in the core's terms. They point into the stack's values.
 class Arguments {
  public:
-  Arguments(const OperatorHandle &op, c10::ArrayRef<Conversion> conversions, const IValue *values,
-            bool is_foreach)
+  Arguments(c10::ArrayRef<Conversion> conversions, const IValue *values)
       : args_(allocate<lz_arg>(conversions.size())) {
     for (size_t i = 0; i < conversions.size(); i++) convert(conversions[i], values[i], args_[i]);
     if (!device_) device_ = resolve_device(std::nullopt);
-    if (stray_device_ && !is_foreach) throw_device_mismatch(op, *device_, *stray_device_);
     if (generator_ != nullptr) {
       generator_->generator = random_stream(values[generator_ - args_], *device_);
       needs_fallback_ |= generator_->generator == nullptr;
@@ -65,8 +63,8 @@ class Arguments {
 
   const lz_arg *data() const { return args_; }
   c10::Device device() const { return *device_; }
-  // The lists of a `_foreach_` call may span devices; its composite takes them an entry at a time.
-  bool needs_fallback() const { return needs_fallback_ || stray_device_; }
+  bool spans_devices() const { return spans_devices_; }
+  bool needs_fallback() const { return needs_fallback_ || spans_devices_; }
 
  private:
   template <typename T>
@@ -107,7 +105,7 @@ class Arguments {
     const c10::Device device = value.device();
     if (!device_ && device.is_xla()) device_ = device;
     if (device != device_) {
-      stray_device_ = device;
+      spans_devices_ = true;
       return;
     }
     arg.kind = LZ_ARG_TENSOR;
@@ -175,9 +173,9 @@ class Arguments {
   std::pmr::monotonic_buffer_resource arena_{buffer_, sizeof buffer_};
   lz_arg *const args_;
   lz_arg *generator_ = nullptr;
-  std::optional<c10::Device> device_, stray_device_;
+  std::optional<c10::Device> device_;
   std::vector<at::Tensor> moved_indices_;
-  bool needs_fallback_ = false;
+  bool needs_fallback_ = false, spans_devices_ = false;
 };
 
 class Lowered final : public c10::OperatorKernel {
@@ -201,14 +199,17 @@ class Lowered final : public c10::OperatorKernel {
   void operator()(const OperatorHandle &op, c10::DispatchKeySet, Stack *stack) {
     if (adds_generator_) stack->emplace(stack->end() - out_count_);
     const auto first = stack->end() - static_cast<ptrdiff_t>(conversions_.size());
-    const bool is_foreach = form_ == LZ_FORM_FOREACH || form_ == LZ_FORM_FOREACH_IN_PLACE;
-    const Arguments arguments(op, conversions_, &*first, is_foreach);
+    const Arguments arguments(conversions_, &*first);
     const lz_request request = {arguments.data(), static_cast<int>(conversions_.size()), form_, out_count_,
                                 c10::get_default_dtype_as_scalartype() == at::kDouble};
     Outputs outputs;
     follow_cuda_settings();
     if (arguments.needs_fallback() || is_declined(lz_op_call(row_, &request, &outputs))) {
       if (adds_generator_) stack->erase(stack->end() - out_count_ - 1);
+      // The composite of a `_foreach_` call takes its lists an entry at a time, each on its own device.
+      const bool is_foreach = form_ == LZ_FORM_FOREACH || form_ == LZ_FORM_FOREACH_IN_PLACE;
+      if (arguments.spans_devices() && !is_foreach && upload_operands(op, stack, arguments.device()))
+        return op.callBoxedForDispatchKey(kBackendKey, *stack);
       return fall_back(op, stack);
     }
 

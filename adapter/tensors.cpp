@@ -16,11 +16,34 @@ namespace {
 
 using std::optional;
 
+#if __has_include(<c10/util/Float8_e5m3fnu.h>)
+constexpr c10::ScalarType kE5M3 = c10::ScalarType::Float8_e5m3fnu;
+#else
+constexpr c10::ScalarType kE5M3 = c10::ScalarType::Undefined;
+#endif
+
 // In the order of lz_dtype.
-constexpr c10::ScalarType kScalarTypes[LZ_DTYPE_COUNT] = {
-    at::kBool,     at::kByte,   at::kChar,   at::kShort,        at::kInt,
-    at::kLong,     at::kUInt16, at::kUInt32, at::kUInt64,       at::kHalf,
-    at::kBFloat16, at::kFloat,  at::kDouble, at::kComplexFloat, at::kComplexDouble};
+constexpr c10::ScalarType kScalarTypes[LZ_DTYPE_COUNT] = {at::kBool,
+                                                          at::kByte,
+                                                          at::kChar,
+                                                          at::kShort,
+                                                          at::kInt,
+                                                          at::kLong,
+                                                          at::kUInt16,
+                                                          at::kUInt32,
+                                                          at::kUInt64,
+                                                          at::kHalf,
+                                                          at::kBFloat16,
+                                                          at::kFloat,
+                                                          at::kDouble,
+                                                          at::kComplexFloat,
+                                                          at::kComplexDouble,
+                                                          at::kFloat8_e4m3fn,
+                                                          at::kFloat8_e5m2,
+                                                          at::kFloat8_e4m3fnuz,
+                                                          at::kFloat8_e5m2fnuz,
+                                                          at::kFloat8_e8m0fnu,
+                                                          kE5M3};
 
 constexpr auto kCoreDtypes = [] {
   std::array<lz_dtype, c10::NumScalarTypes> dtypes;
@@ -172,7 +195,11 @@ at::Tensor &set_storage_(at::Tensor &self, c10::Storage storage, int64_t offset,
   const at::Tensor model = strides.empty()
                                ? at::detail::empty_meta(sizes, self.scalar_type())
                                : at::detail::empty_strided_meta(sizes, strides, self.scalar_type());
-  check_new_sizes(sizes);  // Before anything changes.
+  // Before anything changes.
+  check_new_sizes(sizes);
+  TORCH_CHECK(storage.resizable() || at::detail::computeStorageNbytes(sizes, model.strides(), self.itemsize(),
+                                                                      offset) <= storage.nbytes(),
+              kNotResizable);
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   self.unsafeGetTensorImpl()->set_storage_offset(offset);
   reshape_in_place(self, model.sizes(), model.strides());
@@ -191,14 +218,6 @@ bool can_shallow_copy(const at::Tensor &self, const at::Tensor &from) {
            (tensor.is_cpu() || tensor.is_cuda() || tensor.is_xla());
   };
   return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
-}
-
-// Takes and gives a tensor of all a storage's bytes.
-at::Tensor clone_storage(const at::Tensor &bytes) {
-  lz_output copy = {
-      .dtype = LZ_U8, .rank = 1, .bytes = bytes.numel(), .sizes = {bytes.numel()}, .strides = {1}};
-  check(lz_storage_clone(core_storage(bytes.storage()), &copy.storage));
-  return adopt_output(copy, bytes.device());
 }
 
 std::string print_stablehlo(at::TensorList tensors, int64_t target) {
@@ -228,7 +247,7 @@ lz_tensor core_tensor(const at::Tensor &tensor) {
           static_cast<int>(sizes.size()),
           sizes.data(),
           impl.strides().data(),
-          impl.storage_offset(),
+          core_offset(impl),
           impl.is_conj(),
           impl.is_neg()};
 }
@@ -302,6 +321,10 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blockin
 }
 
 void register_tensors(torch::Library &ops) {
+  lz_runtime_set_float8_rounding(
+      {.e4m3fn_saturates = !c10::Float8_e4m3fn(INFINITY).isnan(),
+       .e8m0fnu_is_nearest = c10::Float8_e8m0fnu(0x1.4p-127F).x == 0,
+       .doubles_round_once = c10::convert<c10::Float8_e4m3fn>(17 + 0x1p-40) == 18});
   torch::Library &aten = library("aten", kBackendKey);
   aten.impl("empty.memory_format", TORCH_FN(lazuli::empty));
   aten.impl("empty_strided", TORCH_FN(lazuli::empty_strided));
@@ -324,9 +347,6 @@ void register_tensors(torch::Library &ops) {
   });
   ops.def("is_poisoned",
           [](const at::Tensor &tensor) { return lz_storage_is_poisoned(core_storage(tensor.storage())); });
-  ops.def("clone_storage", &clone_storage);
-  ops.def("resize_storage",
-          [](const at::Tensor &view, int64_t bytes) { resize_storage(view.storage(), bytes); });
 }
 
 }  // namespace lazuli

@@ -81,7 +81,16 @@ LZ_API void lz_status_release(lz_status status);
   X(F32, 4, FLOAT, "float32", "f32", F32) \
   X(F64, 8, FLOAT, "float64", "f64", F64) \
   X(C64, 8, COMPLEX, "complex64", "complex<f32>", C64) \
-  X(C128, 16, COMPLEX, "complex128", "complex<f64>", C128)
+  X(C128, 16, COMPLEX, "complex128", "complex<f64>", C128) \
+  LZ_FLOAT8_DTYPES(X)
+// XLA gets these as bytes. They are named as in safetensors.
+#define LZ_FLOAT8_DTYPES(X) \
+  X(F8_E4M3, 1, FLOAT8, "float8_e4m3fn", "ui8", U8) \
+  X(F8_E5M2, 1, FLOAT8, "float8_e5m2", "ui8", U8) \
+  X(F8_E4M3FNUZ, 1, FLOAT8, "float8_e4m3fnuz", "ui8", U8) \
+  X(F8_E5M2FNUZ, 1, FLOAT8, "float8_e5m2fnuz", "ui8", U8) \
+  X(F8_E8M0, 1, FLOAT8, "float8_e8m0fnu", "ui8", U8) \
+  X(F8_E5M3FNU, 1, FLOAT8, "float8_e5m3fnu", "ui8", U8)
 
 #define LZ_DTYPE_ENUMERATOR(name, ...) LZ_##name,
 typedef enum lz_dtype { LZ_DTYPES(LZ_DTYPE_ENUMERATOR) LZ_DTYPE_COUNT } lz_dtype;
@@ -200,6 +209,16 @@ LZ_API void lz_runtime_set_deterministic(bool is_on);
 // How the host's _convert_weight_to_int4pack_for_cpu packs, which depends on the processor: in blocks of 16,
 // 32 or 64 outputs, where a byte joins a block's two halves or else two neighbours. Others are ignored.
 LZ_API void lz_runtime_set_int4_layout(int block_cols, bool in_halves);
+
+// Where casts to float8 differ among PyTorch's releases. All hold by default, as in the newest.
+typedef struct lz_float8_rounding {
+  bool e4m3fn_saturates;    // Or else a number that is too large becomes NaN.
+  bool e8m0fnu_is_nearest;  // Or else anything between its two least numbers rounds up.
+  bool doubles_round_once;  // Or else they are rounded to float32 first.
+} lz_float8_rounding;
+
+// Call before any operator.
+LZ_API void lz_runtime_set_float8_rounding(lz_float8_rounding rounding);
 
 // ---- Devices and steps ----
 

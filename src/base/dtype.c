@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/float8.h"
+
 #define INFO(name, bytes, kind, torch_name, hlo_name, pjrt_name) \
   {bytes, LZ_KIND_##kind, torch_name, hlo_name},
 const lz_dtype_info lz_dtypes[LZ_DTYPE_COUNT] = {LZ_DTYPES(INFO)};
@@ -49,6 +51,7 @@ static uint64_t float16_bits(float value) {
 lz_bits lz_scalar_to_bits(lz_scalar scalar, lz_dtype dtype) {
   double parts[2] = {lz_scalar_to_real(scalar),
                      lz_dtype_is(scalar.dtype, LZ_KIND_COMPLEX) ? scalar.imaginary : 0};
+  if (lz_dtype_is(dtype, LZ_KIND_FLOAT8)) return (lz_bits){{lz_float8_bits(parts[0], dtype)}};
   lz_bits bits = {0};
   switch (dtype) {
     case LZ_BOOL: bits.words[0] = parts[0] != 0 || parts[1] != 0; break;
@@ -82,6 +85,8 @@ bool lz_scalar_fits(lz_scalar scalar, lz_dtype dtype) {
   bool is_complex = lz_dtype_is(scalar.dtype, LZ_KIND_COMPLEX) && scalar.imaginary != 0;
   if (dtype == LZ_BOOL) return true;
   if (is_complex && !lz_dtype_is(dtype, LZ_KIND_COMPLEX)) return false;
+  if (lz_dtype_is(dtype, LZ_KIND_FLOAT8))
+    return isinf(value) ? lz_float8_has_infinity(dtype) : !(fabs(value) > lz_float8_largest(dtype));
   if (lz_dtype_is(dtype, LZ_KIND_INEXACT)) {
     lz_dtype part = lz_dtype_real(dtype);
     double largest = part == LZ_F16    ? 65504

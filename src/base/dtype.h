@@ -11,6 +11,7 @@ typedef enum lz_kind {
   LZ_KIND_SIGNED = 4,
   LZ_KIND_FLOAT = 8,
   LZ_KIND_COMPLEX = 16,
+  LZ_KIND_FLOAT8 = 32,  // Only moved and cast (base/float8.h), so it is not even in LZ_KIND_ANY.
   LZ_KIND_INTEGER = LZ_KIND_UNSIGNED | LZ_KIND_SIGNED,
   LZ_KIND_BITS = LZ_KIND_BOOL | LZ_KIND_INTEGER,
   LZ_KIND_INEXACT = LZ_KIND_FLOAT | LZ_KIND_COMPLEX,
@@ -18,6 +19,7 @@ typedef enum lz_kind {
   LZ_KIND_NUMBER = LZ_KIND_REAL | LZ_KIND_COMPLEX,
   LZ_KIND_ORDERED = LZ_KIND_BOOL | LZ_KIND_REAL,
   LZ_KIND_ANY = LZ_KIND_BOOL | LZ_KIND_NUMBER,
+  LZ_KIND_STORED = LZ_KIND_ANY | LZ_KIND_FLOAT8,
 } lz_kind;
 
 typedef struct lz_dtype_info {

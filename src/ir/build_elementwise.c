@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "ir/build.h"
+#include "ir/float8.h"
 
 lz_value lz_constant(lz_graph *graph, lz_dtype dtype, lz_scalar value) {
   lz_type type = {dtype, 1};
@@ -91,6 +92,10 @@ lz_value lz_fusible(lz_prim prim, lz_value a, lz_value b) {
 }
 
 lz_value lz_compare(lz_comparison comparison, lz_value a, lz_value b) {
+  if (lz_is(a, LZ_KIND_FLOAT8) && lz_dtype_of(a) == lz_dtype_of(b)) {
+    a = lz_float8_decode(a, LZ_F32);
+    b = lz_float8_decode(b, LZ_F32);
+  }
   return add_broadcasting(LZ_COMPARE, (lz_value[]){a, b}, 2, &(int64_t){comparison});
 }
 
@@ -118,6 +123,8 @@ static lz_value convert_real(lz_value x, lz_dtype dtype) {
 
 lz_value lz_convert(lz_value x, lz_dtype dtype) {
   if (lz_dtype_of(x) == dtype) return x;
+  if (lz_is(x, LZ_KIND_FLOAT8)) return lz_float8_decode(x, dtype);
+  if (lz_dtype_is(dtype, LZ_KIND_FLOAT8)) return lz_float8_encode(x, dtype);
   if (dtype == LZ_BOOL) return lz_ne(x, lz_const_like(x, 0));
   bool from_complex = lz_is(x, LZ_KIND_COMPLEX);
   if (!lz_dtype_is(dtype, LZ_KIND_COMPLEX)) return convert_real(from_complex ? lz_real(x) : x, dtype);

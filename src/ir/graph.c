@@ -63,6 +63,11 @@ lz_status lz_graph_take_error(lz_graph *graph) {
 }
 
 void lz_node_reject(lz_node *node, const char *condition) {
+  if (node->operand_count && lz_is(node->operands[0], LZ_KIND_FLOAT8 & ~lz_prims[node->prim].kinds)) {
+    lz_graph_fail(node->graph, LZ_UNIMPLEMENTED, "there is no %s in %s", lz_prims[node->prim].name,
+                  lz_dtype_name(lz_dtype_of(node->operands[0])));
+    return;
+  }
   lz_text operands = {0};
   for (int i = 0; i < node->operand_count; i++) {
     const lz_type *type = node->operands[i]->type;

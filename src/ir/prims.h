@@ -77,24 +77,24 @@ enum {
   X(COMPLEX, complex, "stablehlo.complex", to_complex, FLOAT, ELEMENTWISE)
 
 #define LZ_OTHER_PRIMS(X) \
-  X(INPUT, input, "input", leaf, ANY, DECLARED | LZ_PRIM_PARAMETER) \
-  X(SCALAR, scalar, "scalar", leaf, ANY, DECLARED | LZ_PRIM_PARAMETER) \
-  X(CONSTANT, constant, "stablehlo.constant", leaf, ANY, DECLARED) \
+  X(INPUT, input, "input", leaf, STORED, DECLARED | LZ_PRIM_PARAMETER) \
+  X(SCALAR, scalar, "scalar", leaf, STORED, DECLARED | LZ_PRIM_PARAMETER) \
+  X(CONSTANT, constant, "stablehlo.constant", leaf, STORED, DECLARED) \
   X(IOTA, iota, "stablehlo.iota", iota, ANY, DECLARED) \
   X(COMPARE, compare, "stablehlo.compare", compare, ANY, ELEMENTWISE) \
   X(SELECT, select, "stablehlo.select", select, BOOL, ELEMENTWISE) \
   X(CONVERT, convert, "stablehlo.convert", convert, ANY, ELEMENTWISE) \
-  X(BITCAST, bitcast, "stablehlo.bitcast_convert", bitcast, REAL, DECLARED) \
-  X(RESHAPE, reshape, "stablehlo.reshape", reshape, ANY, DECLARED) \
-  X(BROADCAST, broadcast, "stablehlo.broadcast_in_dim", broadcast, ANY, DECLARED) \
-  X(TRANSPOSE, transpose, "stablehlo.transpose", transpose, ANY, PLAIN) \
-  X(REVERSE, reverse, "stablehlo.reverse", reverse, ANY, PLAIN) \
-  X(CONCAT, concat, "stablehlo.concatenate", concat, ANY, PLAIN) \
-  X(PAD, pad, "stablehlo.pad", pad, ANY, BOUNDS) \
-  X(SLICE, slice, "stablehlo.slice", slice, ANY, BOUNDS) \
-  X(SLICE_UPDATE, slice_update, "stablehlo.dynamic_update_slice", slice_update, ANY, BOUNDS) \
-  X(GATHER, gather, "stablehlo.gather", gather, ANY, PLAIN) \
-  X(SCATTER, scatter, "stablehlo.scatter", scatter, ANY, PLAIN) \
+  X(BITCAST, bitcast, "stablehlo.bitcast_convert", bitcast, REAL | LZ_KIND_FLOAT8, DECLARED) \
+  X(RESHAPE, reshape, "stablehlo.reshape", reshape, STORED, DECLARED) \
+  X(BROADCAST, broadcast, "stablehlo.broadcast_in_dim", broadcast, STORED, DECLARED) \
+  X(TRANSPOSE, transpose, "stablehlo.transpose", transpose, STORED, PLAIN) \
+  X(REVERSE, reverse, "stablehlo.reverse", reverse, STORED, PLAIN) \
+  X(CONCAT, concat, "stablehlo.concatenate", concat, STORED, PLAIN) \
+  X(PAD, pad, "stablehlo.pad", pad, STORED, BOUNDS) \
+  X(SLICE, slice, "stablehlo.slice", slice, STORED, BOUNDS) \
+  X(SLICE_UPDATE, slice_update, "stablehlo.dynamic_update_slice", slice_update, STORED, BOUNDS) \
+  X(GATHER, gather, "stablehlo.gather", gather, STORED, PLAIN) \
+  X(SCATTER, scatter, "stablehlo.scatter", scatter, STORED, PLAIN) \
   X(REDUCE, reduce, "stablehlo.reduce", reduce, ANY, PLAIN) \
   X(ARG_REDUCE, arg_reduce, "stablehlo.reduce", arg_reduce, ORDERED, PLAIN) \
   X(REDUCE_WINDOW, reduce_window, "stablehlo.reduce_window", reduce_window, ANY, BOUNDS) \
@@ -105,18 +105,18 @@ enum {
   X(FFT, fft, "stablehlo.fft", fft, INEXACT, DECLARED) \
   X(CHOLESKY, cholesky, "stablehlo.cholesky", cholesky, INEXACT, PLAIN) \
   X(TRIANGULAR_SOLVE, triangular_solve, "stablehlo.triangular_solve", triangular_solve, INEXACT, PLAIN) \
-  X(SHARD, shard, "sdy.sharding_constraint", shard, ANY, PLAIN) \
+  X(SHARD, shard, "sdy.sharding_constraint", shard, STORED, PLAIN) \
   X(REPLICA_ID, replica_id, "stablehlo.replica_id", replica_id, ANY, PLAIN) \
   X(ALL_REDUCE, all_reduce, "stablehlo.all_reduce", collective, NUMBER, PLAIN) \
   X(REDUCE_SCATTER, reduce_scatter, "stablehlo.reduce_scatter", collective, NUMBER, PLAIN) \
-  X(ALL_GATHER, all_gather, "stablehlo.all_gather", collective, ANY, PLAIN) \
-  X(ALL_TO_ALL, all_to_all, "stablehlo.all_to_all", collective, ANY, PLAIN) \
-  X(EXCHANGE_PAIRS, exchange_pairs, "stablehlo.collective_permute", exchange_pairs, ANY, PLAIN) \
+  X(ALL_GATHER, all_gather, "stablehlo.all_gather", collective, STORED, PLAIN) \
+  X(ALL_TO_ALL, all_to_all, "stablehlo.all_to_all", collective, STORED, PLAIN) \
+  X(EXCHANGE_PAIRS, exchange_pairs, "stablehlo.collective_permute", exchange_pairs, STORED, PLAIN) \
   X(CUDNN_ATTENTION, cudnn_attention, "stablehlo.custom_call", cudnn_attention, FLOAT, DECLARED) \
-  X(BARRIER, barrier, "stablehlo.optimization_barrier", barrier, ANY, DECLARED) \
+  X(BARRIER, barrier, "stablehlo.optimization_barrier", barrier, STORED, DECLARED) \
   X(SUM_HALVES, sum_halves, "stablehlo.reduce", sum_halves, UNSIGNED, PLAIN) \
-  X(ROW_MAJOR, row_major, "stablehlo.custom_call", row_major, ANY, PLAIN) \
-  X(KERNEL, kernel, "kernel", kernel, ANY, DECLARED)
+  X(ROW_MAJOR, row_major, "stablehlo.custom_call", row_major, STORED, PLAIN) \
+  X(KERNEL, kernel, "kernel", kernel, STORED, DECLARED)
 
 #define LZ_COMPOSITE_PRIMS(X) \
   X(CONV, conv, "conv", conv, NUMBER, COMPOSITE) \

@@ -65,6 +65,7 @@ void lz_convert_rule(lz_node *node) {
   LZ_REQUIRE(node, lz_node_takes(node, 1, sizeof(int64_t)) && node->attrs[0] >= 0 &&
                        node->attrs[0] < LZ_DTYPE_COUNT);
   lz_dtype dtype = (lz_dtype)node->attrs[0];
+  LZ_REQUIRE(node, lz_dtype_is(dtype, LZ_KIND_ANY));
   LZ_REQUIRE(node, lz_is(node->operands[0], LZ_KIND_COMPLEX) == lz_dtype_is(dtype, LZ_KIND_COMPLEX));
   set_elementwise_result(node, dtype);
 }

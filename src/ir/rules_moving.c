@@ -11,7 +11,7 @@ static size_t per_dim(const lz_node *node, size_t bytes) {
 
 // Between sizes, the narrower side has one more dimension, which holds the parts of each wide element.
 void lz_bitcast_rule(lz_node *node) {
-  LZ_REQUIRE(node, lz_node_takes(node, 1, 0) && lz_is(node->results, LZ_KIND_REAL));
+  LZ_REQUIRE(node, lz_node_takes(node, 1, 0) && lz_is(node->results, lz_prims[LZ_BITCAST].kinds));
   lz_value from = node->operands[0], to = node->results;
   int from_bytes = lz_dtype_bytes(lz_dtype_of(from)), to_bytes = lz_dtype_bytes(lz_dtype_of(to));
   lz_value wide = from_bytes > to_bytes ? from : to, narrow = from_bytes > to_bytes ? to : from;

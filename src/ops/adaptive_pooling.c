@@ -20,7 +20,7 @@ static lz_shape output_shape(lz_call *call, lz_value x, int index) {
 // The gradient at argument 0, wide, which must have the batch and the channels of `input`.
 static lz_value grad_arg(lz_call *call, lz_shape input) {
   lz_require_same_dtype(call, LZ_ARG(0) | LZ_ARG(1));
-  lz_value grad = lz_arg_batched(call, 0, lz_dtype_widen(call->dtype));
+  lz_value grad = lz_arg_batched(call, 0, lz_wide_dtype(call));
   if (lz_dim(grad, 0) == input.dims[0] && lz_dim(grad, 1) == input.dims[1]) return grad;
   return lz_fail(call, "gradient %s does not fit input %s", LZ_SHOW(lz_shape_of(grad)), LZ_SHOW(input));
 }
@@ -43,7 +43,7 @@ static windows adaptive_windows(lz_call *call, int64_t length, int64_t count) {
 
 static lz_filter averaging(lz_call *call, int64_t length, int64_t count) {
   windows w = adaptive_windows(call, length, count);
-  lz_value sizes = lz_convert(lz_sub(w.end, w.start), lz_dtype_widen(call->dtype));
+  lz_value sizes = lz_convert(lz_sub(w.end, w.start), lz_wide_dtype(call));
   return (lz_filter){w.indices, lz_reciprocal(sizes), lz_lt(w.indices, w.end)};
 }
 
@@ -52,7 +52,7 @@ static lz_value divided(lz_value x, int64_t count) {
 }
 
 static lz_value adaptive_avg_pool(lz_call *call) {
-  lz_value x = lz_arg_batched(call, 0, lz_dtype_widen(call->dtype));
+  lz_value x = lz_arg_batched(call, 0, lz_wide_dtype(call));
   lz_shape output = output_shape(call, x, 1);
   for (int i = 2; i < output.rank && !lz_failed(call); i++) {
     int64_t length = lz_dim(x, i), count = output.dims[i];
@@ -111,8 +111,7 @@ static lz_value fractional_max_pool(lz_call *call) {
   lz_value x = lz_arg_batched(call, 0, call->dtype), samples = lz_arg_value(call, 3);
   lz_shape kernel = lz_arg_spatial(call, 1, rank, 1, "kernel_size"), output = output_shape(call, x, 2);
   lz_require_same_dtype(call, LZ_ARG(0) | LZ_ARG(3));
-  if (call->dtype != lz_dtype_widen(call->dtype))
-    return lz_decline(call, "windows placed in 16-bit arithmetic");
+  if (call->dtype != lz_wide_dtype(call)) return lz_decline(call, "windows placed in 16-bit arithmetic");
   if (lz_rank(samples) != 3 || lz_dim(samples, 0) < lz_dim(x, 0) || lz_dim(samples, 1) != lz_dim(x, 1) ||
       lz_dim(samples, 2) != rank) {
     return lz_fail(call, "samples %s do not fit input %s", LZ_SHOW(lz_shape_of(samples)),

@@ -117,7 +117,7 @@ static lz_value div_with_mode(lz_call *call) {
 
 // Unlike other arithmetic, a remainder first rounds a number to the call's dtype.
 static lz_value rounded_arg(lz_call *call, int index) {
-  return lz_convert(lz_arg_promoted(call, index), lz_dtype_widen(call->dtype));
+  return lz_convert(lz_arg_promoted(call, index), lz_wide_dtype(call));
 }
 
 static lz_value truncated_remainder(lz_call *call) {
@@ -182,7 +182,7 @@ LZ_OP_FAMILY(arithmetic,
   {"add", "Tensor Scalar", add, LZ_KIND_ANY, LZ_OP_POINTWISE_EACH, LZ_FIRST_TWO},
   {"sub", "Tensor Scalar", sub, LZ_KIND_ANY, LZ_OP_POINTWISE_EACH, LZ_FIRST_TWO},
   {"rsub", "Tensor Scalar", rsub, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_FIRST_TWO},
-  {"mul", "Tensor Scalar", lower_mul, LZ_KIND_ANY, LZ_OP_POINTWISE_EACH, LZ_FIRST_TWO},
+  {"mul", "Tensor Scalar", lower_mul, LZ_KIND_STORED, LZ_OP_POINTWISE_EACH, LZ_FIRST_TWO},
   {"div", "Tensor Scalar", lower_div, LZ_KIND_INEXACT, LZ_OP_MATH_EACH, LZ_FIRST_TWO},
   {"div", "Tensor_mode Scalar_mode", div_with_mode, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_FIRST_TWO},
   {"floor_divide", "default Scalar", floor_divide, LZ_KIND_REAL, LZ_OP_POINTWISE, LZ_FIRST_TWO},

@@ -74,7 +74,7 @@ static lz_value mask_arg(lz_call *call, int index, lz_shape scores) {
     return lz_fail(call, "mask %s does not broadcast to scores %s", LZ_SHOW(shape), LZ_SHOW(scores));
   }
   while (shape.rank < scores.rank) shape = lz_shape_insert(shape, 0, 1);
-  return lz_reshape(with_constant_choices(mask, lz_dtype_widen(call->dtype)), shape);
+  return lz_reshape(with_constant_choices(mask, lz_wide_dtype(call)), shape);
 }
 
 // Models often spell out the default, or give 1 and scale the queries themselves. A GPU's kernel takes only a

@@ -45,7 +45,7 @@ lz_value lz_arg_value(lz_call *call, int index) {
 lz_value lz_arg_promoted(lz_call *call, int index) { return lz_arg_as(call, index, call->dtype); }
 
 lz_value lz_arg_wide(lz_call *call, int index) {
-  lz_dtype wide = lz_dtype_widen(call->dtype);
+  lz_dtype wide = lz_wide_dtype(call);
   const lz_arg *arg = lz_arg_at(call, index);
   // As on the CPU, a tensor that decides the dtype is first cast to it, while a number keeps its precision.
   bool rounds = wide != call->dtype && arg->kind == LZ_ARG_TENSOR && (call->op->flags & LZ_OP_POINTWISE) &&

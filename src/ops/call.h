@@ -55,7 +55,7 @@ struct lz_op {
 struct lz_call {
   const lz_op *op;
   lz_graph *graph;
-  // The promoted dtype. A returned value of its wide type (lz_dtype_widen) is rounded to it, so a function
+  // The promoted dtype. A returned value of its wide type (lz_wide_dtype) is rounded to it, so a function
   // whose result has another float type must set it.
   lz_dtype dtype;
   lz_dtype default_float;
@@ -66,6 +66,11 @@ struct lz_call {
   struct lz_call_state *state;  // The driver's.
   lz_generator *generator;      // The generator argument, or NULL. A call that fails leaves it as it was.
 };
+
+// What the call computes in: float32 for the narrower floats.
+static inline lz_dtype lz_wide_dtype(const lz_call *call) {
+  return lz_dtype_is(call->dtype, LZ_KIND_FLOAT8) ? LZ_F32 : lz_dtype_widen(call->dtype);
+}
 
 // ---- Arguments as values. A number or a 0-dim CPU tensor is a run-time input of rank 0. ----
 

@@ -76,6 +76,7 @@ static lz_value nowhere(lz_value x) { return lz_zeros(lz_graph_of(x), LZ_BOOL, l
 
 static lz_value is_infinite(lz_value x) {
   if (lz_is(x, LZ_KIND_BITS)) return nowhere(x);
+  if (lz_is(x, LZ_KIND_FLOAT8)) x = lz_convert(x, LZ_F32);
   if (lz_is(x, LZ_KIND_FLOAT)) return lz_equals(lz_abs(x), INFINITY);
   lz_value in_real = lz_equals(lz_abs(lz_real(x)), INFINITY);
   return lz_or(in_real, lz_equals(lz_abs(lz_imag(x)), INFINITY));
@@ -115,8 +116,8 @@ static lz_value nan_to_num(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(comparison,
-  {"eq", "Tensor Scalar", lower_eq, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_FIRST_TWO},
-  {"ne", "Tensor Scalar", lower_ne, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_FIRST_TWO},
+  {"eq", "Tensor Scalar", lower_eq, LZ_KIND_STORED, LZ_OP_POINTWISE, LZ_FIRST_TWO},
+  {"ne", "Tensor Scalar", lower_ne, LZ_KIND_STORED, LZ_OP_POINTWISE, LZ_FIRST_TWO},
   {"lt", "Tensor Scalar", lower_lt, LZ_KIND_ORDERED, LZ_OP_POINTWISE, LZ_FIRST_TWO},
   {"le", "Tensor Scalar", lower_le, LZ_KIND_ORDERED, LZ_OP_POINTWISE, LZ_FIRST_TWO},
   {"gt", "Tensor Scalar", lower_gt, LZ_KIND_ORDERED, LZ_OP_POINTWISE, LZ_FIRST_TWO},
@@ -130,11 +131,11 @@ LZ_OP_FAMILY(comparison,
    LZ_FIRST_TWO},
   {"clamp_max", "default Tensor", minimum, LZ_KIND_ORDERED, LZ_OP_POINTWISE_EACH | LZ_OP_BINDS_NUMBERS,
    LZ_FIRST_TWO},
-  {"where", "self", where, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_ARG(1) | LZ_ARG(2)},
-  {"masked_fill", "Scalar Tensor", masked_fill, LZ_KIND_ANY, LZ_OP_POINTWISE, LZ_ARG(0)},
+  {"where", "self", where, LZ_KIND_STORED, LZ_OP_POINTWISE, LZ_ARG(1) | LZ_ARG(2)},
+  {"masked_fill", "Scalar Tensor", masked_fill, LZ_KIND_STORED, LZ_OP_POINTWISE, LZ_ARG(0)},
   {"heaviside", "default", heaviside, LZ_KIND_ORDERED, LZ_OP_POINTWISE},
-  {"isnan", "default", lower_isnan, LZ_KIND_ANY, LZ_OP_POINTWISE},
-  {"isinf", "default", lower_isinf, LZ_KIND_ANY, LZ_OP_POINTWISE},
+  {"isnan", "default", lower_isnan, LZ_KIND_STORED, LZ_OP_POINTWISE},
+  {"isinf", "default", lower_isinf, LZ_KIND_STORED, LZ_OP_POINTWISE},
   {"isposinf", "default", lower_isposinf, LZ_KIND_ORDERED, LZ_OP_POINTWISE},
   {"isneginf", "default", lower_isneginf, LZ_KIND_ORDERED, LZ_OP_POINTWISE},
   {"signbit", "default", lower_signbit, LZ_KIND_ORDERED, LZ_OP_POINTWISE},

@@ -41,8 +41,8 @@ static lz_value fill(lz_call *call) {
 
 static lz_value zero(lz_call *call) { return lz_zeros(call->graph, call->dtype, lz_arg_shape(call, 0)); }
 
-LZ_OP_FAMILY(copy,                                     //
-             {"copy_", "default", copy, LZ_KIND_ANY},  //
-             {"clone", "default", clone_tensor, LZ_KIND_ANY},
-             {"fill_", "Scalar Tensor", fill, LZ_KIND_ANY, LZ_OP_ALLOWS_OVERLAP},
-             {"zero_", "default", zero, LZ_KIND_ANY, LZ_OP_ALLOWS_OVERLAP})
+LZ_OP_FAMILY(copy,                                        //
+             {"copy_", "default", copy, LZ_KIND_STORED},  //
+             {"clone", "default", clone_tensor, LZ_KIND_STORED},
+             {"fill_", "Scalar Tensor", fill, LZ_KIND_STORED, LZ_OP_ALLOWS_OVERLAP},
+             {"zero_", "default", zero, LZ_KIND_STORED, LZ_OP_ALLOWS_OVERLAP})

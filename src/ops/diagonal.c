@@ -47,8 +47,8 @@ static lz_value eye(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(diagonal,
-  {"tril", "default", tril, LZ_KIND_ANY},
-  {"triu", "default", triu, LZ_KIND_ANY},
+  {"tril", "default", tril, LZ_KIND_STORED},
+  {"triu", "default", triu, LZ_KIND_STORED},
   {"trace", "default", trace, LZ_KIND_NUMBER},
-  {"eye", "out m_out", eye, LZ_KIND_ANY})
+  {"eye", "out m_out", eye, LZ_KIND_STORED})
 // clang-format on

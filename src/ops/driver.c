@@ -206,7 +206,7 @@ static void lower(lz_call *call) {
 
   lz_value result = call->op->lower(call);
   if (!result) return;
-  if (lz_dtype_of(result) == lz_dtype_widen(call->dtype)) result = lz_narrow(call, result);
+  if (lz_dtype_of(result) == lz_wide_dtype(call)) result = lz_narrow(call, result);
   lz_set_result(call, 0, is_pointwise(call) ? lz_broadcast(result, shape) : result);
 }
 

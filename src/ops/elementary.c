@@ -161,7 +161,7 @@ LZ_LOWER_UNARY(conj, lz_conj)
 // clang-format off
 LZ_OP_FAMILY(elementary,
   {"neg", "default", lower_neg, LZ_KIND_NUMBER, LZ_OP_POINTWISE_EACH},
-  {"abs", "default", absolute, LZ_KIND_NUMBER, LZ_OP_POINTWISE_EACH},
+  {"abs", "default", absolute, LZ_KIND_NUMBER | LZ_KIND_FLOAT8, LZ_OP_POINTWISE_EACH},
   {"sign", "default", lower_sgn, LZ_KIND_ORDERED, LZ_OP_POINTWISE_EACH},
   {"sgn", "default", lower_sgn, LZ_KIND_ANY, LZ_OP_POINTWISE},
   {"floor", "default", lower_floor, LZ_KIND_REAL, LZ_OP_POINTWISE_EACH},

@@ -102,7 +102,7 @@ static lz_value embedding_bag(lz_call *call) {
   lz_value sizes = frequencies(bags, bag_count);
   lz_set_result(call, 1, all_bags);
   lz_set_result(call, 2, lz_flatten(sizes));
-  lz_value rows = weigh(call, lz_convert(lz_take(table, 0, indices), lz_dtype_widen(call->dtype)), 6);
+  lz_value rows = weigh(call, lz_convert(lz_take(table, 0, indices), lz_wide_dtype(call)), 6);
   if (mode == kMax && lz_count(indices) > 0) return bag_maximum(call, rows, indices, bags, bag_count);
   lz_set_result(call, 3,
                 lz_zeros(call->graph, dtype,
@@ -146,7 +146,7 @@ static lz_value per_sample_weights_backward(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(embedding,
-  {"embedding", "default", embedding, LZ_KIND_ANY},
+  {"embedding", "default", embedding, LZ_KIND_STORED},
   {"embedding_dense_backward", "default", embedding_backward, LZ_KIND_INEXACT},
   {"embedding_renorm", "default", embedding_renorm, LZ_KIND_FLOAT},
   {"_embedding_bag", "default", embedding_bag, LZ_KIND_FLOAT},

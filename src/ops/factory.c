@@ -31,7 +31,7 @@ static lz_value arange(lz_call *call) {
   double start = lz_arg_real(call, 0), end = lz_arg_real(call, 1), step = lz_arg_real(call, 2);
   double count = ceil((end - start) / step);
   if (step == 0 || !(step > 0 ? end >= start : end <= start) || !(count < kLargestExact)) {
-    return lz_fail(call, "cannot count from %g to %g in steps of %g", start, end, step);
+    return lz_fail(call, "unsupported range: cannot count from %g to %g in steps of %g", start, end, step);
   }
   if (fmax(fabs(start), fabs(end)) > kLargestExact / 2) return lz_decline(call, "very large bounds");
 
@@ -62,7 +62,7 @@ static lz_value evenly_spaced(lz_call *call, lz_dtype dtype) {
 // Integers are left to the host: truncation would magnify a difference in the last bit.
 static lz_value linspace(lz_call *call) {
   if (!adopt_out_dtype(call, LZ_KIND_INEXACT)) return NULL;
-  return evenly_spaced(call, lz_dtype_widen(call->dtype));
+  return evenly_spaced(call, lz_wide_dtype(call));
 }
 
 static lz_value logspace(lz_call *call) {

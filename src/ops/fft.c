@@ -9,8 +9,7 @@ enum { kUnscaled, kByRootOfLength, kByLength };
 
 static lz_value signal_arg(lz_call *call) {
   lz_require_support(call, LZ_FFT, call->dtype);
-  return call->dtype == lz_dtype_widen(call->dtype) ? lz_arg_value(call, 0)
-                                                    : lz_decline(call, "16-bit floats");
+  return call->dtype == lz_wide_dtype(call) ? lz_arg_value(call, 0) : lz_decline(call, "16-bit floats");
 }
 
 static lz_shape dims_arg(lz_call *call, lz_value x) {

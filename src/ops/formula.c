@@ -28,6 +28,7 @@ int64_t lz_last_whole_number(lz_dtype dtype) {
 
 static bool fits(lz_scalar number, lz_dtype dtype) {
   if (dtype == LZ_BOOL || number.dtype == LZ_BOOL) return true;
+  if (lz_dtype_is(dtype, LZ_KIND_FLOAT8)) return lz_scalar_fits(number, dtype);
   double value = lz_scalar_to_real(number);
   if (lz_dtype_is(dtype, LZ_KIND_INTEGER)) {
     return value >= lz_scalar_to_real(lz_dtype_lowest(dtype)) &&

@@ -37,11 +37,11 @@ lz_value lz_scale_by_arg(lz_call *call, int index, lz_value x);
 // These two decline a number that the dtype cannot hold, which PyTorch refuses in most operators.
 lz_value lz_arg_fitted(lz_call *call, int index, lz_dtype dtype);
 static inline lz_value lz_arg_parameter(lz_call *call, int index) {
-  return lz_arg_fitted(call, index, lz_dtype_widen(call->dtype));
+  return lz_arg_fitted(call, index, lz_wide_dtype(call));
 }
 // A number that the host has derived from the user's, as a run-time input of the call's wide dtype.
 static inline lz_value lz_derived_number(lz_call *call, double value) {
-  return lz_runtime_scalar(call->graph, lz_dtype_widen(call->dtype), lz_scalar_real(value));
+  return lz_runtime_scalar(call->graph, lz_wide_dtype(call), lz_scalar_real(value));
 }
 
 // For the few pointwise operators whose result is contiguous whatever their arguments are.

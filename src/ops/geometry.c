@@ -16,7 +16,7 @@ static lz_value differences(lz_call *call, lz_value a, lz_value b) {
 
 static lz_value arg_points(lz_call *call, int index, int order_index) {
   lz_value points = lz_arg_value(call, index);
-  bool is_usual = lz_rank(points) >= 2 && lz_dtype_of(points) == lz_dtype_widen(call->dtype);
+  bool is_usual = lz_rank(points) >= 2 && lz_dtype_of(points) == lz_wide_dtype(call);
   if (!is_usual || !(lz_arg_real(call, order_index) >= 0)) lz_decline(call, "these arguments");
   return points;
 }

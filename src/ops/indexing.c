@@ -208,12 +208,12 @@ static lz_value nonzero_static(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(indexing,
-  {"index", "Tensor", index_tensor, LZ_KIND_ANY, LZ_OP_DISJOINT_OUT},
-  {"index_put", "default", index_put, LZ_KIND_ANY},
-  {"_index_put_impl", "default", index_put, LZ_KIND_ANY},
-  {"take", "default", take, LZ_KIND_ANY, LZ_OP_DISJOINT_OUT},
-  {"put", "default", put, LZ_KIND_ANY},
+  {"index", "Tensor", index_tensor, LZ_KIND_STORED, LZ_OP_DISJOINT_OUT},
+  {"index_put", "default", index_put, LZ_KIND_STORED},
+  {"_index_put_impl", "default", index_put, LZ_KIND_STORED},
+  {"take", "default", take, LZ_KIND_STORED, LZ_OP_DISJOINT_OUT},
+  {"put", "default", put, LZ_KIND_STORED},
   {"nonzero_static", "default", nonzero_static, LZ_KIND_ANY},
-  {"masked_scatter", "default", masked_scatter, LZ_KIND_ANY},
+  {"masked_scatter", "default", masked_scatter, LZ_KIND_STORED},
   {"masked_scatter_backward", "default", masked_scatter_backward, LZ_KIND_ANY})
 // clang-format on

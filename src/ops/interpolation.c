@@ -42,7 +42,7 @@ static lz_filter nearest_exact_filter(lz_call *call, stretch s) { return nearest
 
 // Where each new element lies among the old, as [new length, taps].
 static lz_value source_of(lz_call *call, stretch s, int taps) {
-  lz_dtype dtype = lz_dtype_widen(call->dtype);
+  lz_dtype dtype = lz_wide_dtype(call);
   lz_value index = lz_iota(call->graph, dtype, LZ_SHAPE(s.to, taps), 0), step = step_of(call, s, dtype);
   return s.aligns_corners ? lz_mul(index, step) : lz_plus(lz_mul(lz_plus(index, 0.5), step), -0.5);
 }
@@ -70,7 +70,7 @@ static lz_filter cubic_filter(lz_call *call, stretch s) {
 // ---- Antialiased: shrinking widens the kernel, and its weights inside the image are scaled to sum to 1 ----
 
 static lz_filter antialiased(lz_call *call, stretch s, double radius, lz_value (*kernel)(lz_value distance)) {
-  lz_dtype dtype = lz_dtype_widen(call->dtype);
+  lz_dtype dtype = lz_wide_dtype(call);
   lz_shape shape = LZ_SHAPE(s.to, (int64_t)fmin(2 * ceil(radius * fmax(s.step, 1)) + 1, (double)s.from));
   lz_value step = step_of(call, s, dtype), widening = lz_at_least(step, 1),
            support = lz_times(widening, radius);
@@ -114,8 +114,7 @@ static lz_filter covering_filter(lz_call *call, stretch s) {
   lz_value tap = lz_add(lz_floor(start), lz_iota(call->graph, LZ_F64, shape, 1));
   lz_value covered = lz_sub(lz_min(lz_plus(tap, 1), end), lz_max(tap, start));
   // It keeps the weights in float32, also for a float64 image.
-  lz_value weights =
-      lz_convert(lz_convert(lz_div(covered, lz_sub(end, start)), LZ_F32), lz_dtype_widen(call->dtype));
+  lz_value weights = lz_convert(lz_convert(lz_div(covered, lz_sub(end, start)), LZ_F32), lz_wide_dtype(call));
   return (lz_filter){clamped_indices(tap, s), weights, lz_above(covered, 1e-3)};
 }
 
@@ -128,8 +127,7 @@ static lz_filter straddling_filter(lz_call *call, stretch s) {
   beyond = lz_at_least(beyond, 0);
   lz_value share = lz_sub(beyond, lz_floor(beyond));
   lz_value weights = lz_select(lz_equals(offset, 0), lz_one_minus(share), share);
-  return (lz_filter){clamped_indices(lz_add(base, offset), s),
-                     lz_convert(weights, lz_dtype_widen(call->dtype))};
+  return (lz_filter){clamped_indices(lz_add(base, offset), s), lz_convert(weights, lz_wide_dtype(call))};
 }
 
 // ---- Applying a mode ----

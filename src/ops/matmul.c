@@ -3,15 +3,13 @@
 
 #include "ops/formula.h"
 #include "ops/strides.h"
+#include "tensor/layout.h"
 
 typedef struct factors {
   lz_value a, b;
 } factors;
 
-// Arguments `first` and `first + 1`, checked to have these ranks, one dtype and sizes that fit.
-static factors factors_at(lz_call *call, int first, int a_rank, int b_rank) {
-  lz_require_same_dtype(call, LZ_ARG(first) | LZ_ARG(first + 1));
-  lz_value a = lz_arg_value(call, first), b = lz_arg_value(call, first + 1);
+static void check_factors(lz_call *call, lz_value a, lz_value b, int a_rank, int b_rank) {
   int64_t a_inner = lz_dim(a, -1), b_inner = lz_dim(b, b_rank == 1 ? -1 : -2);
   if (lz_rank(a) != a_rank || lz_rank(b) != b_rank) {
     lz_fail(call, "cannot multiply %s by %s: expected %d and %d dimensions", LZ_SHOW(lz_shape_of(a)),
@@ -23,7 +21,14 @@ static factors factors_at(lz_call *call, int first, int a_rank, int b_rank) {
     lz_fail(call, "cannot multiply %s by %s: batch sizes %" PRId64 " and %" PRId64 " differ",
             LZ_SHOW(lz_shape_of(a)), LZ_SHOW(lz_shape_of(b)), lz_dim(a, 0), lz_dim(b, 0));
   }
-  return (factors){a, b};
+}
+
+// Arguments `first` and `first + 1`, checked to have these ranks, one dtype and sizes that fit.
+static factors factors_at(lz_call *call, int first, int a_rank, int b_rank) {
+  lz_require_same_dtype(call, LZ_ARG(first) | LZ_ARG(first + 1));
+  lz_value a = lz_arg_value(call, first), b = lz_arg_value(call, first + 1);
+  check_factors(call, a, b, a_rank, b_rank);
+  return lz_is(a, LZ_KIND_FLOAT8) ? (factors){lz_convert(a, LZ_F32), lz_convert(b, LZ_F32)} : (factors){a, b};
 }
 
 static lz_value matrix_product(lz_call *call, int first, int rank) {
@@ -45,7 +50,7 @@ static lz_value accumulate(lz_call *call, lz_value product) {
     return lz_fail(call, "cannot add %s to a product of shape %s", LZ_SHOW(lz_arg_shape(call, 0)),
                    LZ_SHOW(shape));
   }
-  lz_value scaled = lz_scale_by_arg(call, 4, lz_convert(product, lz_dtype_widen(call->dtype)));
+  lz_value scaled = lz_scale_by_arg(call, 4, lz_convert(product, lz_wide_dtype(call)));
   return lz_arg_equals(call, 3, 0) ? scaled : lz_add(scaled, lz_scale_by_arg(call, 3, lz_arg_wide(call, 0)));
 }
 
@@ -84,21 +89,97 @@ static lz_value addr(lz_call *call) {
 
 static lz_value inner_product(lz_call *call, bool conjugates) {
   factors f = factors_at(call, 0, 1, 1);
-  lz_dtype wide = lz_dtype_widen(call->dtype);
+  lz_dtype wide = lz_wide_dtype(call);
   return lz_sum(lz_mul(lz_convert(conjugates ? lz_conj(f.a) : f.a, wide), lz_convert(f.b, wide)), lz_axis(0));
 }
 
 static lz_value dot(lz_call *call) { return inner_product(call, false); }
 static lz_value vdot(lz_call *call) { return inner_product(call, true); }
 
-LZ_OP_FAMILY(matmul,                                           //
-             {"mm", "default", mm, LZ_KIND_NUMBER},            //
-             {"bmm", "default", bmm, LZ_KIND_NUMBER},          //
-             {"mv", "default", mv, LZ_KIND_NUMBER},            //
-             {"addmm", "default", addmm, LZ_KIND_NUMBER},      //
-             {"baddbmm", "default", baddbmm, LZ_KIND_NUMBER},  //
-             {"addmv", "default", addmv, LZ_KIND_NUMBER},      //
-             {"addbmm", "default", addbmm, LZ_KIND_NUMBER},    //
-             {"addr", "default", addr, LZ_KIND_ANY},           //
-             {"dot", "default", dot, LZ_KIND_NUMBER},          //
-             {"vdot", "default", vdot, LZ_KIND_NUMBER})
+// ---- Scaled products of float8 matrices ----
+
+// at::blas::ScalingType.
+enum { kTensorWise, kRowWise };
+
+static bool is_scale(const lz_arg *scale, int64_t recipe, lz_shape row_wise) {
+  if (lz_arg_dtype(scale) != LZ_F32) return false;
+  lz_shape shape = scale->kind == LZ_ARG_TENSOR ? lz_tensor_shape(&scale->tensor) : LZ_SCALAR_SHAPE;
+  return recipe == kTensorWise ? lz_shape_count(shape) == 1 : lz_shape_equal(&shape, &row_wise);
+}
+
+// Whether the scales are a number for each matrix, or for each row of the first and column of the second.
+static bool are_scales(const lz_call *call, const lz_arg *of_a, const lz_arg *of_b, int64_t recipe) {
+  return is_scale(of_a, recipe, LZ_SHAPE(lz_arg_shape(call, 0).dims[0], 1)) &&
+         is_scale(of_b, recipe, LZ_SHAPE(1, lz_arg_shape(call, 1).dims[1]));
+}
+
+static lz_value scaled_by(lz_call *call, lz_value x, const lz_arg *scale) {
+  lz_value factor = lz_read_arg(call, scale, LZ_F32);
+  return lz_mul(x, lz_count(factor) == 1 ? lz_reshape(factor, LZ_SCALAR_SHAPE) : factor);
+}
+
+static lz_value scaled_product(lz_call *call, const lz_arg *of_a, const lz_arg *of_b, int bias_index,
+                               int dtype_index) {
+  if (!lz_dtype_is(lz_arg_dtype(lz_arg_at(call, 1)), LZ_KIND_FLOAT8)) return lz_decline(call, "no float8");
+  lz_value a = lz_arg_as(call, 0, LZ_F32), b = lz_arg_as(call, 1, LZ_F32);
+  check_factors(call, a, b, 2, 2);
+  lz_value result = scaled_by(call, scaled_by(call, lz_matmul(a, b), of_a), of_b);
+  if (!lz_arg_is_none(call, bias_index)) {
+    lz_value bias = lz_arg_as(call, bias_index, LZ_F32);
+    if (lz_count(bias) != lz_dim(b, 1)) {
+      lz_fail(call, "the product has %" PRId64 " columns, but the bias is %s", lz_dim(b, 1),
+              LZ_SHOW(lz_shape_of(bias)));
+    }
+    result = lz_add(result, lz_flatten(bias));
+  }
+  call->dtype = lz_arg_dtype_or(call, dtype_index, call->outs ? lz_arg_dtype(call->outs) : call->dtype);
+  return lz_narrow(call, result);
+}
+
+// As on PyTorch's CPU, `scale_result` has no effect.
+static lz_value scaled_mm(lz_call *call) {
+  enum { kScaleA = 2, kScaleB, kBias, kScaleResult, kDtype };
+  const lz_arg *of_a = lz_arg_at(call, kScaleA), *of_b = lz_arg_at(call, kScaleB);
+  if (!are_scales(call, of_a, of_b, kTensorWise) && !are_scales(call, of_a, of_b, kRowWise))
+    return lz_decline(call, "scales for blocks");
+  return scaled_product(call, of_a, of_b, kBias, kDtype);
+}
+
+// The entry of a list of one, `if_empty`, or -1.
+static int64_t only_int(lz_call *call, int index, int64_t if_empty) {
+  lz_shape list = lz_arg_ints(call, index);
+  return list.rank == 0 ? if_empty : list.rank == 1 ? list.dims[0] : -1;
+}
+
+static lz_value scaled_mm_v2(lz_call *call) {
+  enum { kScalesA = 2, kRecipeA, kSwizzleA, kScalesB, kRecipeB, kSwizzleB, kBias, kDtype, kContracted };
+  const lz_arg *of_a = lz_arg_at(call, kScalesA), *of_b = lz_arg_at(call, kScalesB);
+  int64_t recipe = only_int(call, kRecipeA, -1);
+  if ((recipe != kTensorWise && recipe != kRowWise) || only_int(call, kRecipeB, -1) != recipe ||
+      only_int(call, kSwizzleA, 0) || only_int(call, kSwizzleB, 0) || of_a->count != 1 || of_b->count != 1 ||
+      !are_scales(call, of_a->list, of_b->list, recipe)) {
+    return lz_decline(call, "scales for blocks");
+  }
+  lz_shape contracted = lz_arg_ints(call, kContracted);
+  if (contracted.rank && (contracted.rank != 2 || lz_wrap_dim(call, contracted.dims[0], 2) != 1 ||
+                          lz_wrap_dim(call, contracted.dims[1], 2) != 0)) {
+    return lz_fail(call, "contraction_dim must be (1, 0), not %s", LZ_SHOW(contracted));
+  }
+  return scaled_product(call, of_a->list, of_b->list, kBias, kDtype);
+}
+
+// clang-format off
+LZ_OP_FAMILY(matmul,
+  {"mm", "default", mm, LZ_KIND_NUMBER | LZ_KIND_FLOAT8},
+  {"bmm", "default", bmm, LZ_KIND_NUMBER | LZ_KIND_FLOAT8},
+  {"mv", "default", mv, LZ_KIND_NUMBER},
+  {"addmm", "default", addmm, LZ_KIND_NUMBER | LZ_KIND_FLOAT8},
+  {"baddbmm", "default", baddbmm, LZ_KIND_NUMBER},
+  {"addmv", "default", addmv, LZ_KIND_NUMBER | LZ_KIND_FLOAT8},
+  {"addbmm", "default", addbmm, LZ_KIND_NUMBER},
+  {"addr", "default", addr, LZ_KIND_ANY},
+  {"dot", "default", dot, LZ_KIND_NUMBER},
+  {"vdot", "default", vdot, LZ_KIND_NUMBER},
+  {"_scaled_mm", "default", scaled_mm, LZ_KIND_FLOAT8},
+  {"_scaled_mm_v2", "default", scaled_mm_v2, LZ_KIND_FLOAT8})
+// clang-format on

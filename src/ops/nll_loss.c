@@ -29,9 +29,9 @@ static targets arg_targets(lz_call *call, int first, bool spatial) {
     lz_fail(call, "an input of %s needs a target of %s, not %s", LZ_SHOW(scores), LZ_SHOW(t.shape),
             LZ_SHOW(given));
   }
-  if (dtype != LZ_I64 && (dtype != LZ_U8 || spatial)) {
-    lz_fail(call, "the target must be int64, not %s", lz_dtype_name(dtype));
-  }
+  // PyTorch takes only int64 and uint8, but PyTorch/XLA any.
+  if (!lz_dtype_is(dtype, LZ_KIND_REAL))
+    lz_fail(call, "the target must have integers or floats, not %s", lz_dtype_name(dtype));
   if (class_count == 0) lz_decline(call, "no classes");
 
   t.classes = lz_reshape(lz_arg_as(call, first + 1, LZ_I64), lz_shape_collapse(scores, lz_axis(t.class_dim)));
@@ -54,6 +54,10 @@ static lz_value weigh(const targets *t, lz_value x) {
 
 static lz_value forward(lz_call *call, bool spatial) {
   targets t = arg_targets(call, 0, spatial);
+  if (lz_dtype_is(lz_arg_dtype(lz_arg_at(call, 1)), LZ_KIND_FLOAT)) {
+    lz_value given = lz_arg_value(call, 1);
+    lz_check_values_at_run_time(call, lz_ne(lz_floor(given), given), "a class label is not a whole number");
+  }
   lz_value scores = lz_arg_wide(call, 0);
   lz_value classes =
       lz_check_indices(call, lz_replace_where(t.ignored, 0, t.classes), lz_dim(scores, t.class_dim));

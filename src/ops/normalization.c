@@ -13,7 +13,7 @@ static lz_dtype parameter_dtype(lz_call *call, unsigned args) {
   for (int i = 0; i < call->arg_count; i++) {
     if (!(args & LZ_ARG(i)) || lz_arg_is_none(call, i)) continue;
     lz_dtype dtype = lz_arg_dtype(lz_arg_at(call, i));
-    if (dtype != call->dtype && dtype != lz_dtype_widen(call->dtype)) {
+    if (dtype != call->dtype && dtype != lz_wide_dtype(call)) {
       lz_fail(call, "cannot normalize %s with parameters of %s", lz_dtype_name(call->dtype),
               lz_dtype_name(dtype));
     }
@@ -23,7 +23,7 @@ static lz_dtype parameter_dtype(lz_call *call, unsigned args) {
 }
 
 static lz_value filled(lz_call *call, int64_t count, double value) {
-  lz_value number = lz_constant(call->graph, lz_dtype_widen(call->dtype), lz_scalar_real(value));
+  lz_value number = lz_constant(call->graph, lz_wide_dtype(call), lz_scalar_real(value));
   return lz_broadcast(number, LZ_SHAPE(count));
 }
 
@@ -165,7 +165,7 @@ static lz_value channel_arg(lz_call *call, int index, lz_value x, const char *na
 
 static lz_value return_statistics(lz_call *call, lz_value mean, lz_value variance, lz_value epsilon) {
   lz_set_result(call, 1, lz_rsqrt(lz_add(variance, epsilon)));
-  call->dtype = lz_dtype_widen(call->dtype);
+  call->dtype = lz_wide_dtype(call);
   return mean;
 }
 
@@ -230,7 +230,7 @@ static lz_value batch_norm_backward_reduce(lz_call *call) {
   lz_set_result(call, 1, lz_arg_bool(call, 5) ? centered_sum : NULL);
   lz_set_result(call, 2, lz_arg_bool(call, 6) ? lz_convert(weight_grad, dtype) : NULL);
   lz_set_result(call, 3, lz_arg_bool(call, 7) ? lz_convert(sum, dtype) : NULL);
-  call->dtype = lz_dtype_widen(call->dtype);
+  call->dtype = lz_wide_dtype(call);
   return lz_arg_bool(call, 5) ? sum : NULL;
 }
 

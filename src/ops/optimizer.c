@@ -18,7 +18,7 @@ typedef struct update {
 } update;
 
 static lz_value read_number(lz_call *call, const lz_arg *arg) {
-  lz_value x = lz_read_arg(call, arg, lz_dtype_widen(call->dtype));
+  lz_value x = lz_read_arg(call, arg, lz_wide_dtype(call));
   if (lz_count(x) != 1)
     return lz_fail(call, "needs a single number, not a tensor of %s", LZ_SHOW(lz_shape_of(x)));
   return lz_reshape(x, LZ_SCALAR_SHAPE);

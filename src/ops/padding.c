@@ -67,8 +67,7 @@ static lz_value extend(lz_call *call, bool reflects) {
 
 static lz_value extend_backward(lz_call *call, bool reflects) {
   lz_require_same_dtype(call, LZ_ARG(0) | LZ_ARG(1));
-  lz_value x = lz_arg_batched(call, 1, call->dtype),
-           grad = lz_arg_batched(call, 0, lz_dtype_widen(call->dtype));
+  lz_value x = lz_arg_batched(call, 1, call->dtype), grad = lz_arg_batched(call, 0, lz_wide_dtype(call));
   const lz_border_attrs attrs = arg_border(call, 2, x, reflects);
   if (lz_failed(call)) return NULL;
   lz_shape padded = lz_shape_of(x);
@@ -86,7 +85,7 @@ static lz_value replicate_backward(lz_call *call) { return extend_backward(call,
 
 // clang-format off
 LZ_OP_FAMILY(padding,
-  {"constant_pad_nd", "default", constant_pad, LZ_KIND_ANY, LZ_OP_KEEPS_FORMAT},
+  {"constant_pad_nd", "default", constant_pad, LZ_KIND_STORED, LZ_OP_KEEPS_FORMAT},
   {"reflection_pad1d", "default", reflect, LZ_KIND_NUMBER},
   {"reflection_pad2d", "default", reflect, LZ_KIND_NUMBER, LZ_OP_KEEPS_FORMAT},
   {"reflection_pad3d", "default", reflect, LZ_KIND_NUMBER, LZ_OP_KEEPS_FORMAT},

@@ -110,11 +110,11 @@ static lz_value divisors(lz_call *call, const geometry *pool, int first) {
     count = all_whole ? lz_times(count, (double)slide.size)
                       : lz_mul(count, window_sizes(call, pool, i, counts_padding));
   }
-  return lz_convert(count, lz_dtype_widen(call->dtype));
+  return lz_convert(count, lz_wide_dtype(call));
 }
 
 static lz_value avg_pool(lz_call *call) {
-  lz_value x = lz_arg_batched(call, 0, lz_dtype_widen(call->dtype));
+  lz_value x = lz_arg_batched(call, 0, lz_wide_dtype(call));
   geometry pool = geometry_of(call, x, 1, false);
   for (int i = 2; i < lz_rank(x); i++) {
     if (lz_rank(x) == 5 && lz_dim(x, i) < pool.attrs.slides[i - 2].size) {
@@ -126,7 +126,7 @@ static lz_value avg_pool(lz_call *call) {
 
 static lz_value avg_pool_backward(lz_call *call) {
   geometry pool = geometry_of(call, lz_arg_batched(call, 1, call->dtype), 2, false);
-  lz_value shares = lz_div(grad_arg(call, &pool, lz_dtype_widen(call->dtype)), divisors(call, &pool, 6));
+  lz_value shares = lz_div(grad_arg(call, &pool, lz_wide_dtype(call)), divisors(call, &pool, 6));
   return lz_return_input_grad(call, lz_sum_pool_grad(shares, pool.input, &pool.attrs));
 }
 

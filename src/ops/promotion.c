@@ -3,7 +3,7 @@
 static const lz_dtype kNone = LZ_DTYPE_COUNT;
 
 static int level(lz_dtype dtype) {
-  return lz_dtype_is(dtype, LZ_KIND_COMPLEX) ? 3 : lz_dtype_is(dtype, LZ_KIND_FLOAT) ? 2 : dtype != LZ_BOOL;
+  return lz_dtype_is(dtype, LZ_KIND_BITS) ? dtype != LZ_BOOL : lz_dtype_is(dtype, LZ_KIND_COMPLEX) ? 3 : 2;
 }
 
 bool lz_can_cast(lz_dtype from, lz_dtype to) { return level(from) <= level(to); }
@@ -14,6 +14,7 @@ static bool is_wide_unsigned(lz_dtype dtype) {
 
 lz_dtype lz_promote(lz_dtype a, lz_dtype b) {
   if (a == b) return a;
+  if (lz_dtype_is(a, LZ_KIND_FLOAT8) || lz_dtype_is(b, LZ_KIND_FLOAT8)) return kNone;
   lz_dtype high = level(a) >= level(b) ? a : b, low = level(a) >= level(b) ? b : a;
   if (is_wide_unsigned(a) || is_wide_unsigned(b)) return lz_dtype_is(high, LZ_KIND_FLOAT) ? high : kNone;
   if (level(high) > level(low)) return high == LZ_C64 && low == LZ_F64 ? LZ_C128 : high;
@@ -48,8 +49,8 @@ static void add_arg(promotion *state, const lz_call *call, const lz_arg *arg) {
 static lz_dtype combine_groups(promotion *state, lz_dtype upper, lz_dtype lower) {
   if (upper == kNone) return lower;
   if (lower == kNone || level(lower) <= level(upper)) return upper;
-  if (!lz_dtype_is(upper, LZ_KIND_FLOAT)) return lower;
-  state->is_refused |= upper == LZ_F16;  // That is complex32.
+  if (lz_dtype_is(upper, LZ_KIND_BITS)) return lower;
+  state->is_refused |= upper == LZ_F16 || lz_dtype_is(upper, LZ_KIND_FLOAT8);  // Neither has a complex twin.
   return lz_dtype_complex(upper);
 }
 

@@ -30,7 +30,7 @@ static lz_value operand(lz_call *call, int index, const char *what, lz_dtype dty
 }
 
 static lz_value activations(lz_call *call) {
-  if (lz_dtype_widen(call->dtype) == LZ_F32) return operand(call, 0, "activations", call->dtype, 2);
+  if (lz_wide_dtype(call) == LZ_F32) return operand(call, 0, "activations", call->dtype, 2);
   return lz_fail(call, "expected activations of float32, bfloat16 or float16, but got %s",
                  lz_dtype_name(call->dtype));
 }

@@ -168,11 +168,11 @@ static lz_value channel_shuffle(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(rearrange,
-  {"cat", "default", cat, LZ_KIND_ANY, LZ_OP_CASTS_OUT | LZ_OP_DISJOINT_OUT},
-  {"stack", "default", stack, LZ_KIND_ANY, LZ_OP_CASTS_OUT},
-  {"flip", "default", flip, LZ_KIND_ANY},
-  {"roll", "default", roll, LZ_KIND_ANY},
-  {"repeat", "default", repeat, LZ_KIND_ANY},
+  {"cat", "default", cat, LZ_KIND_STORED, LZ_OP_CASTS_OUT | LZ_OP_DISJOINT_OUT},
+  {"stack", "default", stack, LZ_KIND_STORED, LZ_OP_CASTS_OUT},
+  {"flip", "default", flip, LZ_KIND_STORED},
+  {"roll", "default", roll, LZ_KIND_STORED},
+  {"repeat", "default", repeat, LZ_KIND_STORED},
   {"repeat_interleave", "Tensor", repeat_interleave, LZ_KIND_ANY},
   {"pixel_shuffle", "default", pixel_shuffle, LZ_KIND_ANY, LZ_OP_KEEPS_FORMAT},
   {"pixel_unshuffle", "default", pixel_unshuffle, LZ_KIND_ANY, LZ_OP_KEEPS_FORMAT},

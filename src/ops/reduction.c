@@ -32,7 +32,7 @@ lz_value lz_to_accumulate(lz_call *call, lz_value x) {
   if (call->form == LZ_FORM_IN_PLACE) inferred = lz_dtype_of(x);
   if (call->outs) inferred = call->outs[0].tensor.dtype;
   call->dtype = lz_requested_dtype(call, inferred);
-  return lz_convert(lz_convert(x, call->dtype), lz_dtype_widen(call->dtype));
+  return lz_convert(lz_convert(x, call->dtype), lz_wide_dtype(call));
 }
 
 static lz_value accumulate(lz_call *call, lz_prim combiner, lz_value x) {
@@ -145,15 +145,15 @@ static lz_value min_dim(lz_call *call) { return extreme_and_index(call, LZ_MIN);
 
 // clang-format off
 LZ_OP_FAMILY(reduction,
-  {"sum", "default dim_IntList", sum, LZ_KIND_ANY},
+  {"sum", "default dim_IntList", sum, LZ_KIND_STORED},
   {"prod", "default dim_int", prod, LZ_KIND_ANY},
   {"nansum", "default", nansum, LZ_KIND_ORDERED},
   {"mean", "default dim", mean, LZ_KIND_ANY},
   {"count_nonzero", "default dim_IntList", count_nonzero, LZ_KIND_ANY},
   {"logsumexp", "default", logsumexp, LZ_KIND_FLOAT, LZ_OP_TO_FLOAT},
-  {"any", "default dim dims", any, LZ_KIND_ANY},
-  {"all", "default dim dims", all, LZ_KIND_ANY},
-  {"equal", "default", equal, LZ_KIND_ANY, .promotes = LZ_FIRST_TWO},
+  {"any", "default dim dims", any, LZ_KIND_STORED},
+  {"all", "default dim dims", all, LZ_KIND_STORED},
+  {"equal", "default", equal, LZ_KIND_STORED, .promotes = LZ_FIRST_TWO},
   {"amax", "default", amax, LZ_KIND_ORDERED},
   {"amin", "default", amin, LZ_KIND_ORDERED},
   {"aminmax", "default", aminmax, LZ_KIND_ORDERED},

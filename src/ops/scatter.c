@@ -17,7 +17,7 @@ static lz_value write_all(const writes *w, lz_prim combiner, lz_value x, lz_valu
 }
 
 static lz_value combine(lz_call *call, const writes *w, lz_prim combiner) {
-  lz_dtype dtype = combiner == LZ_REPLACE ? call->dtype : lz_dtype_widen(call->dtype);
+  lz_dtype dtype = combiner == LZ_REPLACE ? call->dtype : lz_wide_dtype(call);
   return with_shape_of_self(call,
                             write_all(w, combiner, lz_convert(w->x, dtype), lz_convert(w->source, dtype)));
 }
@@ -152,7 +152,7 @@ static writes slice_writes(lz_call *call, lz_value indices, lz_value source, boo
 
 static lz_value index_add(lz_call *call) {
   writes w = slice_writes(call, lz_arg_indices(call, 2), arg_source(call), false);
-  w.source = lz_scale_by_arg(call, 4, lz_convert(w.source, lz_dtype_widen(call->dtype)));
+  w.source = lz_scale_by_arg(call, 4, lz_convert(w.source, lz_wide_dtype(call)));
   return combine(call, &w, LZ_ADD);
 }
 
@@ -179,13 +179,13 @@ static lz_value index_reduce(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(scatter,
-  {"gather", "default", gather, LZ_KIND_ANY, LZ_OP_DISJOINT_OUT},
-  {"scatter", "src value reduce value_reduce", scatter, LZ_KIND_ANY},
+  {"gather", "default", gather, LZ_KIND_STORED, LZ_OP_DISJOINT_OUT},
+  {"scatter", "src value reduce value_reduce", scatter, LZ_KIND_STORED},
   {"scatter_add", "default", scatter_add, LZ_KIND_ANY},
   {"scatter_reduce", "two", scatter_reduce, LZ_KIND_ANY},
-  {"index_select", "default", index_select, LZ_KIND_ANY, LZ_OP_DISJOINT_OUT},
+  {"index_select", "default", index_select, LZ_KIND_STORED, LZ_OP_DISJOINT_OUT},
   {"index_add", "default", index_add, LZ_KIND_ANY},
-  {"index_copy", "default", index_copy, LZ_KIND_ANY},
-  {"index_fill", "int_Scalar int_Tensor", index_fill, LZ_KIND_ANY},
+  {"index_copy", "default", index_copy, LZ_KIND_STORED},
+  {"index_fill", "int_Scalar int_Tensor", index_fill, LZ_KIND_STORED},
   {"index_reduce", "default", index_reduce, LZ_KIND_REAL})
 // clang-format on

@@ -21,7 +21,7 @@ static lz_value softmax(lz_call *call) { return normalize(call, arg_logits(call)
 static lz_value safe_softmax(lz_call *call) {
   call->dtype = lz_requested_dtype(call, call->dtype);
   if (!lz_dtype_is(call->dtype, LZ_KIND_FLOAT)) return lz_decline(call, "a dtype that is not a float");
-  lz_value x = lz_convert(lz_arg_promoted(call, 0), lz_dtype_widen(call->dtype));
+  lz_value x = lz_convert(lz_arg_promoted(call, 0), lz_wide_dtype(call));
   return normalize(call, x, (lz_softmax_attrs){.is_safe = true});
 }
 

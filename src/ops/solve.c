@@ -19,7 +19,7 @@ static lz_value matrix_arg(lz_call *call, int index, bool is_square) {
     return lz_fail(call, "expected %smatrices, but got %s", is_square ? "square " : "",
                    LZ_SHOW(lz_shape_of(x)));
   }
-  return call->dtype == lz_dtype_widen(call->dtype) ? x : lz_decline(call, "16-bit floats");
+  return call->dtype == lz_wide_dtype(call) ? x : lz_decline(call, "16-bit floats");
 }
 
 // As LAPACK lays matrices out.

@@ -136,8 +136,8 @@ static lz_value col2im(lz_call *call) {
 
 // clang-format off
 LZ_OP_FAMILY(windows,
-  {"select_backward", "default", select_backward, LZ_KIND_ANY},
-  {"slice_backward", "default", slice_backward, LZ_KIND_ANY},
+  {"select_backward", "default", select_backward, LZ_KIND_STORED},
+  {"slice_backward", "default", slice_backward, LZ_KIND_STORED},
   {"unfold_backward", "default", unfold_backward, LZ_KIND_ANY},
   {"im2col", "default", im2col, LZ_KIND_INEXACT | LZ_KIND_BOOL},
   {"col2im", "default", col2im, LZ_KIND_INEXACT | LZ_KIND_BOOL})

@@ -100,22 +100,6 @@ def test_integers_promote_to_the_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x: x + torch.ones(3),
-        lambda x: torch.ones(3) + x,
-        lambda x: torch.tensor(1.0).add_(x[0]),
-        lambda x: torch.cat([x, torch.ones(3)]),
-        lambda x: torch.neg(x, out=torch.ones(3)),
-        lambda x: torch.ones(3)[x.long()],
-    ],
-)
-def test_cpu_tensors_are_not_mixed_in(call):
-    with pytest.raises(RuntimeError, match="same device"):
-        call(xla(3))
-
-
 def test_cpu_indices_are_moved():
     rows = torch.tensor([2, 0])
     assert_matches_cpu(lambda x: x[:, rows], randn(2, 3))
@@ -141,7 +125,7 @@ def test_writing_a_list_is_seen_by_autograd():
     [
         (lambda: xla(3).sum(2), IndexError, "range"),
         (lambda: xla(3) + xla(2), RuntimeError, "add"),
-        (lambda: xla(3).to(torch.float8_e5m2), NotImplementedError, "dtype Float8_e5m2"),
+        (lambda: xla(3).to(torch.float4_e2m1fn_x2), NotImplementedError, "dtype Float4_e2m1fn_x2"),
         (lambda: xla(3).view(torch.complex32).neg(), NotImplementedError, "dtype ComplexHalf"),
         (lambda: torch.eye(2).to_sparse().to("xla"), NotImplementedError, "sparse"),
         (lambda: xla(3).to_sparse(), NotImplementedError, "sparse"),

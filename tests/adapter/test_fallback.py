@@ -97,13 +97,10 @@ def test_the_kernel_sees_the_same_layout_and_its_results_keep_theirs(x):
     assert_falls_back_right(describe, x)
 
 
-def test_cpu_scalars_and_indices_may_be_mixed_in_and_nothing_else():
+def test_cpu_tensors_may_be_mixed_in():
     scalar, indices = torch.tensor(2.0), [None, torch.tensor([1, 0])]
     assert_falls_back_right(lambda x: (describe(scalar, x), pick(x, indices)), randn(2, 2))
-    x = randn(2).to("xla")
-    for call in (lambda: describe(x, torch.ones(2)), lambda: bump_then_add_(scalar, x[0])):
-        with pytest.raises(RuntimeError, match="same device"):
-            call()
+    assert_falls_back_right(lambda x: describe(x, torch.ones(2)), randn(2))
 
 
 def test_a_device_argument_places_the_result():

@@ -79,7 +79,8 @@ static void test_arithmetic(const lz_cpu *cpu, lz_dtype dtype) {
 
 static void test_leaves(const lz_cpu *cpu, lz_dtype dtype) {
   const lz_type one = {dtype, 1};
-  const lz_bits bits = lz_scalar_to_bits(lz_scalar_int(3), dtype);
+  const lz_bits bits =
+      lz_scalar_to_bits(lz_scalar_int(3), lz_dtype_is(dtype, LZ_KIND_FLOAT8) ? LZ_U8 : dtype);
   check_same(evaluate(cpu, try_node(&(lz_node_spec){LZ_CONSTANT, LZ_ATTRS(bits), LZ_DECLARE(one)})),
              scalar(dtype, 3));
   if (!lz_dtype_is(dtype, LZ_KIND_REAL)) return;
@@ -268,7 +269,7 @@ static void test_half_conversions(const lz_cpu *cpu, lz_dtype dtype) {
 void test_elementwise(void) {
   for_each_dtype("unary and binary", LZ_KIND_ANY, 2, test_unary_and_binary);
   for_each_dtype("arithmetic", LZ_KIND_ANY, 4, test_arithmetic);
-  for_each_dtype("leaves", LZ_KIND_ANY, 4, test_leaves);
+  for_each_dtype("leaves", LZ_KIND_STORED, 4, test_leaves);
   for_each_dtype("signed edges", LZ_KIND_SIGNED, 1, test_signed_edges);
   for_each_dtype("saturation", LZ_KIND_INTEGER, 1, test_saturation);
   for_each_dtype("float edges", LZ_KIND_FLOAT, 1, test_float_edges);

@@ -23,7 +23,7 @@ static void test_same_bytes(const lz_cpu *cpu, lz_dtype dtype) {
   lz_value results[] = {try_node(&(lz_node_spec){LZ_RESHAPE, &x, 1, LZ_DECLARE(flat)}),
                         try_node(&(lz_node_spec){LZ_SHARD, &x, 1, LZ_ATTRS(axes)}),
                         try_node(&(lz_node_spec){LZ_BITCAST, &x, 1, LZ_DECLARE(raw)})};
-  for (int i = 0; i < 2 + lz_is(x, LZ_KIND_REAL); i++)
+  for (int i = 0; i < 2 + lz_is(x, lz_prims[LZ_BITCAST].kinds); i++)
     CHECK(memcmp(data_of(evaluate(cpu, results[i])), data_of(x), (size_t)lz_type_bytes(x->type)) == 0);
 }
 
@@ -154,7 +154,7 @@ static void test_gather_and_scatter(const lz_cpu *cpu, lz_dtype dtype) {
   lz_value x = random_values(dtype, shape);
   lz_value coordinates = random_array(random_dtype(LZ_KIND_INTEGER),
                                       lz_shape_insert(batch, batch.rank, places.rank), -1, highest);
-  const lz_index_attrs attrs = {axes, one_in(2) ? LZ_REPLACE : LZ_ADD};
+  const lz_index_attrs attrs = {axes, one_in(2) || lz_is(x, LZ_KIND_FLOAT8) ? LZ_REPLACE : LZ_ADD};
   lz_value gathered =
       evaluate(cpu, try_node(&(lz_node_spec){LZ_GATHER, LZ_OPERANDS(x, coordinates), LZ_ATTRS(attrs)}));
   lz_value updates = random_array(dtype, lz_shape_of(gathered), -9, 9), expected = copy_of(x);
@@ -182,11 +182,11 @@ static void test_gather_and_scatter(const lz_cpu *cpu, lz_dtype dtype) {
 }
 
 void test_moving(void) {
-  for_each_dtype("same bytes", LZ_KIND_ANY, 2, test_same_bytes);
-  for_each_dtype("transpose and reverse", LZ_KIND_ANY, 4, test_transpose_and_reverse);
-  for_each_dtype("broadcast", LZ_KIND_ANY, 2, test_broadcast);
-  for_each_dtype("concat", LZ_KIND_ANY, 4, test_concat);
-  for_each_dtype("pad", LZ_KIND_ANY, 2, test_pad);
-  for_each_dtype("slices", LZ_KIND_ANY, 4, test_slices);
-  for_each_dtype("gather and scatter", LZ_KIND_ANY, 8, test_gather_and_scatter);
+  for_each_dtype("same bytes", LZ_KIND_STORED, 2, test_same_bytes);
+  for_each_dtype("transpose and reverse", LZ_KIND_STORED, 4, test_transpose_and_reverse);
+  for_each_dtype("broadcast", LZ_KIND_STORED, 2, test_broadcast);
+  for_each_dtype("concat", LZ_KIND_STORED, 4, test_concat);
+  for_each_dtype("pad", LZ_KIND_STORED, 2, test_pad);
+  for_each_dtype("slices", LZ_KIND_STORED, 4, test_slices);
+  for_each_dtype("gather and scatter", LZ_KIND_STORED, 8, test_gather_and_scatter);
 }

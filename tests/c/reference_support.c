@@ -86,9 +86,12 @@ static double half_value(uint16_t bits) {
   return bits >> 15 ? -size : size;
 }
 
+// To the evaluator, a float8 is a byte.
+static lz_dtype as_evaluated(lz_dtype dtype) { return lz_dtype_is(dtype, LZ_KIND_FLOAT8) ? LZ_U8 : dtype; }
+
 number get(lz_value x, int64_t offset) {
   const void *data = data_of(x);
-  switch (lz_dtype_of(x)) {
+  switch (as_evaluated(lz_dtype_of(x))) {
     case LZ_BOOL:
     case LZ_U8: return ((const uint8_t *)data)[offset];
     case LZ_U16: return ((const uint16_t *)data)[offset];
@@ -115,7 +118,7 @@ number get(lz_value x, int64_t offset) {
 static void store(lz_dtype dtype, void *data, int64_t offset, number value) {
   lz_scalar scalar = {LZ_C128, .real = creal(value), .imaginary = cimag(value)};
   if (dtype == LZ_U64 && creal(value) >= 0x1p63) scalar = lz_scalar_int(-1);
-  const lz_bits bits = lz_scalar_to_bits(scalar, dtype);
+  const lz_bits bits = lz_scalar_to_bits(scalar, as_evaluated(dtype));
   memcpy((char *)data + offset * lz_dtype_bytes(dtype), &bits, (size_t)lz_dtype_bytes(dtype));
 }
 

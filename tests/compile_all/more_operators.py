@@ -69,6 +69,14 @@ def _quantized_weights(new):
     )
 
 
+def _float8(new):
+    a, b, scale = new(4, 16).detach(), new(8, 16).detach().t(), torch.rand([]).to("xla")
+    one = F.ScalingType.TensorWise
+    casts = a.float(), a.double(), a.long(), (b.double() / 3).to(a.dtype), a.to(torch.float8_e5m2fnuz)
+    moves = torch.cat([a, a.flip(1)])[_indices(7, 0), 1::2], F.pad(a, [1, 1]), a.view(torch.int32) + 1
+    return *casts, *moves, torch._scaled_mm(a, b, scale, scale), F.scaled_mm(a, b, scale, one, scale, one)
+
+
 def _resize(rank, mode, **options):
     return lambda new: F.interpolate(new(1, 2, *[5] * rank), size=3, mode=mode, **options)
 
@@ -97,6 +105,7 @@ _CALLS = {
     "gru cell": (FLOATS, lambda new: aten._thnn_fused_gru_cell(new(2, 9), new(2, 9), new(2, 3))[0]),
     "embedding bags": (FLOATS, _bags),
     "embedding renorm": (FLOATS, lambda new: F.embedding(_indices(0, 2), new(4, 3), max_norm=1.0)),
+    "float8": ([name for name in dir(torch) if name.startswith("float8_")], _float8),
     "integer matmul": (["int8"], _int_mm),
     "quantized weights": (["float32", "bfloat16", "float16"], _quantized_weights),
     "bicubic antialias": (FLOATS, _resize(2, "bicubic", antialias=True)),

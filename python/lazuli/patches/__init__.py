@@ -18,6 +18,7 @@ def install() -> None:
         optimizer_steps,
         profiler,
         seeds,
+        storages,
         torchao,
         weight_guards,
     )
@@ -26,6 +27,7 @@ def install() -> None:
     for module in (
         devices,
         seeds,
+        storages,
         copies,
         backward,
         *optimizers,

@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lazuli import _native
-from lazuli.patches import registry
+from lazuli.patches import registry, storages
 
 # Any number that none of torch's own devices has.
 _SERIALIZATION_PRIORITY = 47
 
 # Those that were uploaded from a file as bytes, and have yet to get a tensor.
 _loaded: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-
-
-def _view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 def _has_xla_storage(tensor: Tensor) -> bool:
@@ -30,32 +25,6 @@ def _has_xla_storage(tensor: Tensor) -> bool:
 # ---- Storages ----
 
 
-def _for_xla(name: str, method: Callable[..., Any]) -> None:
-    @registry.around(UntypedStorage, name)
-    def choose(original: Callable[..., Any], self: UntypedStorage, *args: Any) -> Any:
-        return (method if self.device.type == "xla" else original)(self, *args)
-
-
-def _clone(self: UntypedStorage) -> UntypedStorage:
-    return _native.call("clone_storage", _view(self)).untyped_storage()  # type: ignore[no-any-return]
-
-
-def _resize(self: UntypedStorage, size: int) -> UntypedStorage:
-    _native.call("resize_storage", _view(self), size)
-    return self
-
-
-def _write_file(self: Any, *args: Any) -> None:
-    self.cpu()._write_file(*args)
-
-
-def _set_from_file(self: UntypedStorage, *args: Any) -> UntypedStorage:
-    host: Any = torch.empty(self.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
-    host._set_from_file(*args)
-    _view(self).copy_(_view(host))
-    return self
-
-
 def _tag(storage: UntypedStorage) -> str | None:
     return str(storage.device) if storage.device.type == "xla" else None
 
@@ -63,7 +32,7 @@ def _tag(storage: UntypedStorage) -> str | None:
 def _restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
     if not location.startswith("xla"):
         return None
-    _loaded.add(restored := _view(storage).to(location).untyped_storage())
+    _loaded.add(restored := storages.view(storage).to(location).untyped_storage())
     return restored
 
 
@@ -76,7 +45,9 @@ def _deepcopy(deepcopy: Callable[..., Tensor], self: Tensor, memo: dict[Any, Any
     copy = deepcopy(self, memo)
     if is_ours and _has_xla_storage(self) and not (self.is_conj() or self.is_neg()):
         storage = self.untyped_storage().__deepcopy__(memo)  # type: ignore[no-untyped-call]
-        copy.data = _view(storage, self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
+        copy.data = storages.view(storage, self.dtype).as_strided(
+            self.shape, self.stride(), self.storage_offset()
+        )
     return copy
 
 
@@ -98,17 +69,13 @@ def _rebuild_tensor(rebuild: Callable[..., Tensor], *args: Any) -> Tensor:
     if _has_xla_storage(tensor) and (storage := tensor.untyped_storage()) in _loaded:
         _loaded.discard(storage)
         is_all = tensor.nbytes == storage.nbytes() and torch.ops.aten.is_non_overlapping_and_dense(tensor)
-        whole = tensor if is_all else _view(storage, tensor.dtype)
+        whole = tensor if is_all else storages.view(storage, tensor.dtype)
         whole.data.copy_(whole.cpu())
     return tensor
 
 
 def install() -> None:
     torch.serialization.register_package(_SERIALIZATION_PRIORITY, _tag, _restore)  # type: ignore[arg-type]
-    _for_xla("clone", _clone)
-    _for_xla("resize_", _resize)
-    _for_xla("_write_file", _write_file)
-    _for_xla("_set_from_file", _set_from_file)
     registry.around(Tensor, "__deepcopy__")(_deepcopy)
     registry.around(Tensor, "_reduce_ex_internal")(_reduce)
     registry.around(torch._utils, "_rebuild_tensor")(_rebuild_tensor)

@@ -91,6 +91,18 @@ def check_bits():
     assert_matches_cpu(lambda x: (x + 0).view(torch.int64) + 0, randint(0, 256, 3, 16, dtype=torch.uint8))
 
 
+def check_float8():
+    def casts(x):
+        stored = x.to(torch.float8_e4m3fn)
+        return stored.view(torch.uint8), stored[[3, 0]].double(), x.float().to(torch.float8_e5m2).half()
+
+    assert_matches_cpu(casts, randn(99, dtype=torch.float64) * 50, grad=False)
+    rows = randn(2, 3).to(torch.float8_e5m2)
+    sent = [row.to(device) for row, device in zip(rows, torch_xla.devices(), strict=True)]
+    assert device_collectives.all_gather(sent)[1].tolist() == rows.tolist()
+    assert device_collectives.broadcast(sent, 1)[0].tolist() == rows[1].tolist()
+
+
 def check_float64_that_has_no_form_runs_on_the_host():
     x = randn(8, dtype=torch.float64)
     with record_fallbacks() as names:

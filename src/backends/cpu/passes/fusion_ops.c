@@ -13,7 +13,7 @@ lz_element lz_element_of(lz_dtype dtype) {
       [LZ_U16] = LZ_ELEMENT_U16,   [LZ_I16] = LZ_ELEMENT_I16,  [LZ_U32] = LZ_ELEMENT_WORD,
       [LZ_I32] = LZ_ELEMENT_WORD,  [LZ_I64] = LZ_ELEMENT_I64,  [LZ_BF16] = LZ_ELEMENT_BF16,
       [LZ_F16] = LZ_ELEMENT_F16,   [LZ_F32] = LZ_ELEMENT_WORD, [LZ_F64] = LZ_ELEMENT_F64};
-  return elements[dtype];
+  return lz_dtype_is(dtype, LZ_KIND_FLOAT8) ? LZ_ELEMENT_U8 : elements[dtype];
 }
 
 lz_element lz_fusion_operand_element(const lz_node *node, lz_value operand) {

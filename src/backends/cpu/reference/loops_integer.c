@@ -71,6 +71,9 @@ DEFINE_TABLES(64)
 
 LZ_DEFINE_LOOP(BOOL, uint8_t, NOT, uint8_t, a ^ 1)
 
+#define NO_LOOPS(NAME, ...) lz_loop_table lz_loops_##NAME = {0};
+LZ_FLOAT8_DTYPES(NO_LOOPS)
+
 lz_loop_table lz_loops_BOOL = {
     [LZ_NOT] = loop_NOT_BOOL,       [LZ_ADD] = loop_OR_U8,          [LZ_MUL] = loop_AND_U8,
     [LZ_MAX] = loop_OR_U8,          [LZ_MIN] = loop_AND_U8,         [LZ_AND] = loop_AND_U8,
