@@ -27,6 +27,7 @@ def reloaded(data):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
 @same_as_cpu
 def test_reading(device):
     whole = numbers(device).untyped_storage()

@@ -43,12 +43,12 @@ def _new(new: Callable[..., UntypedStorage], cls: type, *args: Any, **kwargs: An
 
 
 def _getitem(self: UntypedStorage, index: Any) -> Any:
-    # torch checks the index, and for a slice makes a storage that has only the right address.
-    found = torch._C.StorageBase.__getitem__(self, index)  # type: ignore[index]
     if not isinstance(index, slice):
-        return found
-    start = index.indices(self.nbytes())[0]
-    return _native.call("slice_storage", view(self), start, found.nbytes()).untyped_storage()
+        return torch._C.StorageBase.__getitem__(self, index)  # type: ignore[index]
+    part = range(self.nbytes())[index]
+    if part.step != 1:
+        raise RuntimeError(f"a slice of a storage must have a step of 1, not {part.step}")
+    return _native.call("slice_storage", view(self), part.start, len(part)).untyped_storage()
 
 
 def _delitem(self: UntypedStorage, index: Any) -> None:
