@@ -23,27 +23,14 @@ constexpr c10::ScalarType kE5M3 = c10::ScalarType::Undefined;
 #endif
 
 // In the order of lz_dtype.
-constexpr c10::ScalarType kScalarTypes[LZ_DTYPE_COUNT] = {at::kBool,
-                                                          at::kByte,
-                                                          at::kChar,
-                                                          at::kShort,
-                                                          at::kInt,
-                                                          at::kLong,
-                                                          at::kUInt16,
-                                                          at::kUInt32,
-                                                          at::kUInt64,
-                                                          at::kHalf,
-                                                          at::kBFloat16,
-                                                          at::kFloat,
-                                                          at::kDouble,
-                                                          at::kComplexFloat,
-                                                          at::kComplexDouble,
-                                                          at::kFloat8_e4m3fn,
-                                                          at::kFloat8_e5m2,
-                                                          at::kFloat8_e4m3fnuz,
-                                                          at::kFloat8_e5m2fnuz,
-                                                          at::kFloat8_e8m0fnu,
-                                                          kE5M3};
+// clang-format off
+constexpr c10::ScalarType kScalarTypes[LZ_DTYPE_COUNT] = {
+    at::kBool,     at::kByte,   at::kChar,   at::kShort,        at::kInt,
+    at::kLong,     at::kUInt16, at::kUInt32, at::kUInt64,       at::kHalf,
+    at::kBFloat16, at::kFloat,  at::kDouble, at::kComplexFloat, at::kComplexDouble,
+    at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz, at::kFloat8_e5m2fnuz,
+    at::kFloat8_e8m0fnu, kE5M3};
+// clang-format on
 
 constexpr auto kCoreDtypes = [] {
   std::array<lz_dtype, c10::NumScalarTypes> dtypes;

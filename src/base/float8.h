@@ -1,6 +1,5 @@
 // The float8 formats. No backend computes in them: an element is a byte that is only moved, and a cast is a
-// formula on its bits (ir/float8.h). So every device rounds as PyTorch's CPU does, which XLA's own types do
-// not.
+// formula on its bits (ir/float8.h). So every device has them all, and rounds as PyTorch's CPU does.
 #ifndef LZ_BASE_FLOAT8_H_
 #define LZ_BASE_FLOAT8_H_
 

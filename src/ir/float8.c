@@ -30,9 +30,10 @@ static lz_value power_of_two(lz_value byte, const lz_float8_format *format, lz_d
 
 lz_value lz_float8_decode(lz_value x, lz_dtype dtype) {
   // A matmul reads a transposed weight where it lies, but the formula would need a copy.
-  if (x->node->prim == LZ_TRANSPOSE)
-    return lz_transpose(lz_float8_decode(x->node->operands[0], dtype),
-                        lz_shape_from(x->node->attrs, lz_rank(x)));
+  if (x->node->prim == LZ_TRANSPOSE) {
+    lz_value untransposed = lz_float8_decode(x->node->operands[0], dtype);
+    return lz_transpose(untransposed, lz_shape_from(x->node->attrs, lz_rank(x)));
+  }
   const lz_float8_format format = lz_float8_format_of(lz_dtype_of(x));
   lz_value byte = lz_convert(lz_bitcast(x, LZ_U8), LZ_I32);
   if (format.mantissa_bits == 0) return power_of_two(byte, &format, dtype);

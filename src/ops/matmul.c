@@ -141,7 +141,7 @@ static lz_value scaled_mm(lz_call *call) {
   enum { kScaleA = 2, kScaleB, kBias, kScaleResult, kDtype };
   const lz_arg *of_a = lz_arg_at(call, kScaleA), *of_b = lz_arg_at(call, kScaleB);
   if (!are_scales(call, of_a, of_b, kTensorWise) && !are_scales(call, of_a, of_b, kRowWise))
-    return lz_decline(call, "scales for blocks");
+    return lz_decline(call, "other scales");
   return scaled_product(call, of_a, of_b, kBias, kDtype);
 }
 
@@ -158,7 +158,7 @@ static lz_value scaled_mm_v2(lz_call *call) {
   if ((recipe != kTensorWise && recipe != kRowWise) || only_int(call, kRecipeB, -1) != recipe ||
       only_int(call, kSwizzleA, 0) || only_int(call, kSwizzleB, 0) || of_a->count != 1 || of_b->count != 1 ||
       !are_scales(call, of_a->list, of_b->list, recipe)) {
-    return lz_decline(call, "scales for blocks");
+    return lz_decline(call, "other scales");
   }
   lz_shape contracted = lz_arg_ints(call, kContracted);
   if (contracted.rank && (contracted.rank != 2 || lz_wrap_dim(call, contracted.dims[0], 2) != 1 ||

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lazuli.patches import registry, storages
+from lazuli.patches import registry
+from lazuli.patches.storages import view_of
 
 # Any number that none of torch's own devices has.
 _SERIALIZATION_PRIORITY = 47
@@ -32,7 +33,7 @@ def _tag(storage: UntypedStorage) -> str | None:
 def _restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
     if not location.startswith("xla"):
         return None
-    _loaded.add(restored := storages.view(storage).to(location).untyped_storage())
+    _loaded.add(restored := view_of(storage).to(location).untyped_storage())
     return restored
 
 
@@ -45,9 +46,7 @@ def _deepcopy(deepcopy: Callable[..., Tensor], self: Tensor, memo: dict[Any, Any
     copy = deepcopy(self, memo)
     if is_ours and _has_xla_storage(self) and not (self.is_conj() or self.is_neg()):
         storage = self.untyped_storage().__deepcopy__(memo)  # type: ignore[no-untyped-call]
-        copy.data = storages.view(storage, self.dtype).as_strided(
-            self.shape, self.stride(), self.storage_offset()
-        )
+        copy.data = view_of(storage, self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
     return copy
 
 
@@ -69,7 +68,7 @@ def _rebuild_tensor(rebuild: Callable[..., Tensor], *args: Any) -> Tensor:
     if _has_xla_storage(tensor) and (storage := tensor.untyped_storage()) in _loaded:
         _loaded.discard(storage)
         is_all = tensor.nbytes == storage.nbytes() and torch.ops.aten.is_non_overlapping_and_dense(tensor)
-        whole = tensor if is_all else storages.view(storage, tensor.dtype)
+        whole = tensor if is_all else view_of(storage, tensor.dtype)
         whole.data.copy_(whole.cpu())
     return tensor
 

@@ -10,7 +10,7 @@ from lazuli import _native
 from lazuli.patches import registry
 
 
-def view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+def view_of(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
@@ -24,9 +24,9 @@ def _on_the_host(name: str) -> None:
     """For a method that changes the bytes."""
 
     def method(self: UntypedStorage, *args: Any) -> Any:
-        host = view(self).cpu()
+        host = view_of(self).cpu()
         result = getattr(host.untyped_storage(), name)(*args)
-        view(self).copy_(host)
+        view_of(self).copy_(host)
         return None if result is None else self
 
     _for_xla(name, method)
@@ -39,16 +39,16 @@ def _new(new: Callable[..., UntypedStorage], cls: type, *args: Any, **kwargs: An
     host = new(cls, *args, **{**kwargs, "device": "meta" if args and isinstance(args[0], int) else "cpu"})
     if host.device.type == "meta":
         return torch.empty(host.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
-    return view(host).to(device).untyped_storage()
+    return view_of(host).to(device).untyped_storage()
 
 
 def _getitem(self: UntypedStorage, index: Any) -> Any:
     if not isinstance(index, slice):
-        return torch._C.StorageBase.__getitem__(self, index)  # type: ignore[index]
+        return super(UntypedStorage, self).__getitem__(index)  # type: ignore[no-untyped-call]
     part = range(self.nbytes())[index]
     if part.step != 1:
         raise RuntimeError(f"a slice of a storage must have a step of 1, not {part.step}")
-    return _native.call("slice_storage", view(self), part.start, len(part)).untyped_storage()
+    return _native.call("slice_storage", view_of(self), part.start, len(part)).untyped_storage()
 
 
 def _delitem(self: UntypedStorage, index: Any) -> None:
@@ -57,15 +57,15 @@ def _delitem(self: UntypedStorage, index: Any) -> None:
 
 def _iter(self: UntypedStorage) -> Iterator[int]:
     """Or each byte would be a transfer."""
-    return iter(view(self).tolist())
+    return iter(view_of(self).tolist())
 
 
 def _clone(self: UntypedStorage) -> UntypedStorage:
-    return _native.call("clone_storage", view(self)).untyped_storage()  # type: ignore[no-any-return]
+    return _native.call("clone_storage", view_of(self)).untyped_storage()  # type: ignore[no-any-return]
 
 
 def _resize(self: UntypedStorage, size: int) -> UntypedStorage:
-    _native.call("resize_storage", view(self), size)
+    _native.call("resize_storage", view_of(self), size)
     return self
 
 
