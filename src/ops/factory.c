@@ -62,7 +62,7 @@ static lz_value evenly_spaced(lz_call *call, lz_dtype dtype) {
 // Integers are left to the host: truncation would magnify a difference in the last bit.
 static lz_value linspace(lz_call *call) {
   if (!adopt_out_dtype(call, LZ_KIND_INEXACT)) return NULL;
-  return evenly_spaced(call, lz_dtype_widen(call->dtype));
+  return evenly_spaced(call, lz_wide_dtype(call));
 }
 
 static lz_value logspace(lz_call *call) {

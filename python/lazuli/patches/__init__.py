@@ -20,6 +20,7 @@ def install() -> None:
         optimizer_steps,
         profiler,
         seeds,
+        storages,
         torchao,
         weight_guards,
     )
@@ -28,6 +29,7 @@ def install() -> None:
     for module in (
         devices,
         seeds,
+        storages,
         copies,
         backward,
         *optimizers,
