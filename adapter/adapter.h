@@ -117,6 +117,11 @@ void bump_versions(const IValue &tensors);
 void fall_back(const OperatorHandle &op, Stack *stack);
 void register_fallback(torch::Library &ops);
 
+// ---- sparse.cpp ----
+
+// Whether this is EmbeddingBag's backward pass with `sparse=True`, for which the CPU's kernel is a composite.
+bool makes_sparse_gradient(const OperatorHandle &op, const Stack &stack);
+
 // ---- Each in the file of its name ----
 
 void register_lowered(torch::Library &ops);
@@ -125,6 +130,7 @@ void register_collectives(torch::Library &ops);
 void register_sharding(torch::Library &ops);
 void register_autocast(torch::Library &ops);
 void register_optimizers(torch::Library &ops);
+void register_sparse(torch::Library &ops);
 void register_linear();
 void register_reroutes();
 

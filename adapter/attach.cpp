@@ -37,6 +37,7 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_sharding(ops);
     register_autocast(ops);
     register_optimizers(ops);
+    register_sparse(ops);
     register_linear();
     register_reroutes();
     return nullptr;

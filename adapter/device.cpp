@@ -21,6 +21,18 @@ int64_t device_count() {
   return count;
 }
 
+// Through Python, which lets go of the GIL: torch.Event holds it, and a collective that is waited for needs
+// it.
+void finish_work(c10::DeviceIndex index) { call_python("lazuli::synchronize", {int64_t{index}}); }
+
+// One for timing ends the step and waits as it is recorded. Any other does so only if it is asked about.
+struct Event {
+  c10::DeviceIndex index = 0;
+  bool has_happened = false;
+  int64_t time_ns = 0;
+};
+
+// A device works in the order recorded, so all its streams are one, and nothing need wait for an event.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
   c10::Device getDevice() const override { return {kDeviceType, current_index}; }
@@ -32,9 +44,50 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   c10::Stream getStream(c10::Device device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, device);
+    return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
   }
+  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override { return getStream(device); }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
+  void synchronizeDevice(c10::DeviceIndex index) const override { finish_work(index); }
+  void synchronizeStream(const c10::Stream &stream) const override { finish_work(stream.device_index()); }
+  bool queryStream(const c10::Stream &stream) const override {
+    synchronizeStream(stream);
+    return true;
+  }
+
+  void record(void **handle, const c10::Stream &stream, c10::DeviceIndex,
+              c10::EventFlag flag) const override {
+    // Bit 0 asks for timing in every release of torch, under different names.
+    const bool is_timed = (static_cast<int>(flag) & 1) != 0;
+    if (is_timed) finish_work(stream.device_index());
+    if (*handle == nullptr) *handle = new Event;
+    *static_cast<Event *>(*handle) = {stream.device_index(), is_timed, lz_now_ns()};
+  }
+  void destroyEvent(void *handle, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Event *>(handle);
+  }
+  void block(void *, const c10::Stream &) const override {}
+  void synchronizeEvent(void *handle) const override {
+    auto *event = static_cast<Event *>(handle);
+    if (event == nullptr || event->has_happened) return;
+    // FSDP waits only so as not to run ahead, which must not split a compiled step.
+    if (lz_thread_grouping() != 0) {
+      call_python("lazuli::wait_for_steps");
+      return;
+    }
+    finish_work(event->index);
+    event->has_happened = true;
+  }
+  bool queryEvent(void *handle) const override {
+    synchronizeEvent(handle);
+    return true;
+  }
+  double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
+    return 1e-6 *
+           static_cast<double>(static_cast<Event *>(end)->time_ns - static_cast<Event *>(start)->time_ns);
+  }
+
   // Every backward() asks, so this must not start the runtime.
   c10::DeviceIndex deviceCount() const noexcept override {
     return static_cast<c10::DeviceIndex>(started_device_count.load());
@@ -111,6 +164,8 @@ void resize_storage(const c10::Storage &storage, int64_t bytes) {
 void register_device(torch::Library &ops) {
   c10::impl::DeviceGuardImplRegistrar(kDeviceType, new Guard);
   c10::SetAllocator(kDeviceType, allocator());
+  // A run holds what it reads.
+  library("aten", kBackendKey).impl("record_stream", [](at::Tensor &, c10::Stream) {});
   ops.def("device_count", &device_count);
   ops.def("hardware_count", []() -> int64_t {
     device_count();

@@ -76,7 +76,10 @@ at::Tensor view_in(c10::Storage storage, DispatchKey key, const at::Tensor &mode
 class HostCall {
  public:
   HostCall(const OperatorHandle &op, c10::ArrayRef<IValue> values)
-      : op_(op), values_(values), is_aten_(op.schema().name().starts_with("aten::")) {
+      : op_(op),
+        values_(values),
+        is_known_(op.schema().name().starts_with("aten::") ||
+                  op.schema().name().starts_with("torchvision::")) {
     for (size_t i = 0; i < values.size(); i++) {
       const IValue &value = values[i];
       const c10::Argument &argument = op.schema().arguments()[i];
@@ -115,9 +118,10 @@ class HostCall {
     size_t checksum_before = 0;
   };
 
-  // ATen's schemas hide only the writes of batch norm to its statistics. Anyone else's could hide any.
+  // ATen's and torchvision's schemas hide only the writes of batch norm to its statistics. Anyone else's
+  // could hide any.
   bool may_hide_a_write(const c10::Argument &argument) const {
-    return !is_aten_ || argument.name().starts_with("running_");
+    return !is_known_ || argument.name().starts_with("running_");
   }
 
   bool is_only_written(const c10::Argument &argument) const {
@@ -191,7 +195,7 @@ class HostCall {
     original._set_conj(host.is_conj());
     original._set_neg(host.is_neg());
     // Anyone else's kernel may have kept its argument.
-    (is_aten_ ? hand_over : upload)(original, host);
+    (is_known_ ? hand_over : upload)(original, host);
   }
 
   at::Tensor to_device(const at::Tensor &host) {
@@ -214,7 +218,7 @@ class HostCall {
 
   const OperatorHandle &op_;
   const c10::ArrayRef<IValue> values_;
-  const bool is_aten_;
+  const bool is_known_;
   std::optional<c10::Device> device_;
   std::set<c10::StorageImpl *> writable_;
   std::vector<Mirror> mirrors_;
@@ -256,7 +260,8 @@ void borrow_cpu_kernel(const OperatorHandle &op, Stack *stack) {
 
 void refuse_layout(const OperatorHandle &op, Stack *) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(),
-                              ": the xla device does not support sparse, quantized ", "or nested tensors");
+                              ": the xla device does not support compressed sparse, quantized ",
+                              "or nested tensors");
 }
 
 }  // namespace
@@ -271,6 +276,7 @@ void bump_versions(const IValue &tensors) {
 }
 
 void fall_back(const OperatorHandle &op, Stack *stack) {
+  if (makes_sparse_gradient(op, *stack)) return borrow_cpu_kernel(op, stack);
   const std::optional<DispatchKey> composite = usable_composite(op);
   if (composite) return op.callBoxedForDispatchKey(*composite, *stack);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CPU), op.operator_name(),
@@ -284,8 +290,8 @@ void fall_back(const OperatorHandle &op, Stack *stack) {
 void register_fallback(torch::Library &ops) {
   using torch::CppFunction;
   library("_", kBackendKey).fallback(CppFunction::makeFromBoxedFunction<fall_back>());
-  for (const DispatchKey key : {DispatchKey::SparseXLA, DispatchKey::SparseCsrXLA, DispatchKey::QuantizedXLA,
-                                DispatchKey::NestedTensorXLA}) {
+  for (const DispatchKey key :
+       {DispatchKey::SparseCsrXLA, DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
     library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
   }
   for (const char *name : {"unfold", "view_as_real", "view_as_complex", "is_set_to", "set_.source_Storage",

@@ -217,6 +217,8 @@ LZ_API LZ_MUST_USE lz_status lz_device_end_step_and_wait(int device);
 LZ_API LZ_MUST_USE lz_status lz_device_wait(int device);
 // XLA's number for the device, which no other device of the job has.
 LZ_API LZ_MUST_USE lz_status lz_device_id(int device, int *out_id);
+// What an accelerator's plugin calls the device, such as "TPU v4". Empty for the CPU. It is never freed.
+LZ_API LZ_MUST_USE lz_status lz_device_kind(int device, const char **out_text, size_t *out_size);
 // CUDA's number for the device, or -1 if it is no GPU.
 LZ_API LZ_MUST_USE lz_status lz_device_gpu(int device, int *out_gpu);
 
@@ -226,6 +228,20 @@ typedef struct lz_memory_use {
 
 // The CPU does not keep count, and fails.
 LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out_use);
+
+// In bytes. Under SPMD they are of all the process's devices together.
+typedef struct lz_memory_stats {
+  int64_t allocated;                     // Of the storages, also those whose contents are not computed yet.
+  int64_t total_allocated, total_freed;  // The same, summed over time.
+  int64_t
+      peak_allocated;  // The most that buffers and a run's temporaries took at once, or that was reported.
+  int64_t reserved, peak_reserved;  // With what the backend keeps for later steps.
+  int64_t limit;                    // 0 if the plugin does not say.
+} lz_memory_stats;
+
+// Neither ends the step, nor waits.
+LZ_API LZ_MUST_USE lz_status lz_device_memory_stats(int device, lz_memory_stats *out_stats);
+LZ_API LZ_MUST_USE lz_status lz_device_reset_memory_stats(int device, bool peaks, bool totals);
 // Gives the system the memory that the CPU's executor keeps for later steps. Does not start the runtime.
 LZ_API void lz_runtime_release_memory(void);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.

@@ -46,6 +46,7 @@ def attach() -> None:
             _int4,
             _native,
             _recurrent,
+            _sparse,
             _torch_releases,
             patches,
         )
@@ -61,6 +62,7 @@ def attach() -> None:
             _autocast.install()
             _recurrent.install()
             _int4.install()
+            _sparse.install()
             patches.install()
             jobs.install()
             for function in _after_attach:

@@ -75,6 +75,16 @@ class ProgramMemory(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("inputs", "outputs", "shared", "scratch", "code"))
 
 
+class MemoryStats(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("allocated", "total_allocated", "total_freed", "peak_allocated"),
+            *("reserved", "peak_reserved", "limit"),
+        )
+    )
+
+
 class Bytes(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
@@ -105,6 +115,9 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lz_runtime_span": (_INTS, _INTS, ctypes.c_int),
     "lz_runtime_hardware_count": (_INTS,),
     "lz_device_id": (ctypes.c_int, _INTS),
+    "lz_device_kind": (ctypes.c_int, _OUT_ADDRESS, ctypes.POINTER(ctypes.c_size_t)),
+    "lz_device_memory_stats": (ctypes.c_int, ctypes.POINTER(MemoryStats)),
+    "lz_device_reset_memory_stats": (ctypes.c_int, ctypes.c_bool, ctypes.c_bool),
     "lz_promise_poll": (ctypes.c_void_p, ctypes.POINTER(ctypes.c_bool)),
     "lz_promise_open": (ctypes.c_void_p, ctypes.c_bool, _OUT_ADDRESS, _OUT_ADDRESS),
     "lz_promise_join": (

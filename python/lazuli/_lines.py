@@ -24,6 +24,12 @@ def _classify(file: str, module: str) -> tuple[bool, str] | None:
     return None if file.startswith(_STANDARD_LIBRARY) else (True, name)
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether it runs the user's own code, and not an installed library's."""
+    found = _classify(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
+    return found is not None and found[0]
+
+
 def number(frame: FrameType) -> int:
     """Some jumps have no line of their own, and get the one before."""
     if frame.f_lineno:
@@ -72,3 +78,11 @@ def current() -> str:
 
 def current_frame() -> FrameType | None:
     return _search_current()[0]
+
+
+def calling_package() -> str:
+    """The package of the innermost frame that is not PyTorch's or Lazuli's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not _classify(frame.f_code.co_filename, str(frame.f_globals.get("__name__"))):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""

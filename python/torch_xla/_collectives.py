@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazuli import _sparse
 from lazuli.device_collectives import Collective, Kind
 from lazuli.ranks import collectives, jobs, place
 from lazuli.ranks.calls import describe
@@ -260,8 +261,13 @@ def reduce_gradients(optimizer: Any, groups: Groups | None = None, pin_layout: b
                 "reduce_gradients: a gradient is a DTensor on only some of the ranks, so `groups` must say "
                 "which ranks hold the same part of it"
             )
-    found, scale = list(gradients.values()), 1 / _group_size(groups)
+    # The ranks have looked up different rows, and perhaps not equally many.
+    sparse = [(gradient, _sparse.spread(gradient)) for gradient in gradients.values() if gradient.is_sparse]
+    found = [x for x in gradients.values() if not x.is_sparse] + [x for _, parts in sparse for x in parts]
+    scale = 1 / _group_size(groups)
     _overwrite(found, _reduce("reduce_gradients", REDUCE_SUM, found, scale, groups, list(gradients)))
+    for gradient, parts in sparse:
+        gradient.copy_(_sparse.collect(*parts))
 
 
 def _exchange(name: str, tag: str, payload: bytes, ranks: Sequence[int]) -> list[bytes]:

@@ -119,6 +119,8 @@ class HostCopier:
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_xla_tensor(tensor):
             return tensor
+        if tensor.is_sparse:
+            return _dressed_as(tensor, tensor.detach().cpu())
         storage = tensor.untyped_storage()
         if storage not in self._storages:
             all_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)

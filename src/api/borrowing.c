@@ -38,7 +38,7 @@ static lz_status view_memory(const lz_tensor *tensor, const void *address, lz_de
   lz_buffer *buffer = NULL;
   lz_backend *backend = (*out_device)->recording.backend;
   LZ_TRY(backend->buffers->view(backend, (*out_device)->recording.device, &type, address, &buffer));
-  *out_array = lz_array_adopt(backend, &type, buffer);
+  *out_array = lz_array_adopt(backend, (*out_device)->recording.device, &type, buffer);
   return NULL;
 }
 

@@ -1,11 +1,37 @@
-// What lazuli.h offers for memory that no tensor has.
+// What lazuli.h offers for counting a device's memory, and for freeing what no tensor has.
 #include <malloc.h>
 
 #include "api/runtime.h"
 #include "backends/cpu/buffer.h"
+#include "backends/xla/backend.h"
+#include "base/usage.h"
 
 void lz_runtime_release_memory(void) {
   if (lz_runtime_is_forked()) return;
   lz_cpu_memory_trim();
   malloc_trim(0);
+}
+
+lz_status lz_device_memory_stats(int device, lz_memory_stats *out_stats) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  const lz_backend *backend = found->recording.backend;
+  const int count = lz_runtime_is_spmd() ? backend->device_count : 1;
+  int64_t pool = 0, limit = backend->is_accelerator ? 0 : lz_memory_capacity();
+  for (int i = device; backend->is_accelerator && i < device + count; i++) {
+    lz_pool own = lz_client_pool(lz_xla_client(backend), i);
+    pool += own.bytes;
+    limit += own.limit;
+  }
+  *out_stats = lz_usage_read(device, lz_cpu_memory_kept(), pool);
+  out_stats->limit = limit;
+  return NULL;
+}
+
+lz_status lz_device_reset_memory_stats(int device, bool peaks, bool totals) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  if (peaks) lz_usage_reset_peaks(device);
+  if (totals) lz_usage_reset_totals(device);
+  return NULL;
 }

@@ -164,6 +164,7 @@ static void *take_over_source(lz_promise *promise) {
   if (!data) return NULL;
   result->shards[0] = source->shards[0];
   source->shards[0] = NULL;
+  lz_array_recount(source);
   return data;
 }
 

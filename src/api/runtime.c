@@ -355,6 +355,15 @@ lz_status lz_device_gpu(int device, int *out_gpu) {
                                          : NULL;
 }
 
+lz_status lz_device_kind(int device, const char **out_text, size_t *out_size) {
+  lz_device *found = NULL;
+  LZ_TRY(lz_runtime_device(device, &found));
+  *out_text = "";
+  *out_size = 0;
+  return runtime.executor ? NULL
+                          : lz_client_device_kind(lz_xla_client(runtime.xla), device, out_text, out_size);
+}
+
 lz_status lz_device_id(int device, int *out_id) {
   lz_device *found = NULL;
   LZ_TRY(lz_runtime_device(device, &found));

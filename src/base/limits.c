@@ -66,12 +66,16 @@ int lz_usable_cores(void) {
   return (int)fmax(1, fmin(cores, ceil(cgroup_limit("cpu", cores_of))));
 }
 
+int64_t lz_memory_capacity(void) {
+  const double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+  return (int64_t)fmin(machine, cgroup_limit("memory", bytes_of));
+}
+
 int64_t lz_memory_headroom(void) {
   struct sysinfo machine;
   if (sysinfo(&machine) != 0) return INT64_MAX;
   // Pages of files can be dropped, so they do not count as held.
   double pages = number_in("/proc/self", "statm", 1) - number_in("/proc/self", "statm", 2);
   double held = isfinite(pages) ? pages * (double)sysconf(_SC_PAGESIZE) : 0;
-  double memory = fmin((double)machine.totalram * machine.mem_unit, cgroup_limit("memory", bytes_of));
-  return (int64_t)(memory + (double)machine.totalswap * machine.mem_unit - held);
+  return (int64_t)((double)lz_memory_capacity() + (double)machine.totalswap * machine.mem_unit - held);
 }

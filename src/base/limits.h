@@ -9,6 +9,8 @@
 // The least of what the affinity mask, the cgroups' quotas and PJRT_NPROC allow. Ranks share a host by the
 // last.
 int lz_usable_cores(void);
+// The machine's memory, or its cgroups' if that is less.
+int64_t lz_memory_capacity(void);
 // How much more memory the process can have at the very most: the machine's, or its cgroups', less what it
 // holds.
 int64_t lz_memory_headroom(void);

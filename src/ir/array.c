@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/usage.h"
 
 lz_array *lz_array_create(lz_backend *backend, const lz_type *type) {
   int shard_count = backend ? backend->device_count : 0;
@@ -16,10 +17,12 @@ lz_array *lz_array_create(lz_backend *backend, const lz_type *type) {
   return array;
 }
 
-lz_array *lz_array_adopt(lz_backend *backend, const lz_type *type, lz_buffer *buffer) {
+lz_array *lz_array_adopt(lz_backend *backend, int device, const lz_type *type, lz_buffer *buffer) {
   lz_array *array = lz_array_create(backend, type);
   array->shards[0] = buffer;
+  array->device = device;
   array->state = LZ_ARRAY_READY;
+  lz_array_recount(array);
   return array;
 }
 
@@ -27,9 +30,19 @@ lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, 
                           lz_array **out_array) {
   lz_buffer *buffer = NULL;
   LZ_TRY(backend->buffers->upload(backend, device, type, data, &buffer));
-  *out_array = lz_array_adopt(backend, type, buffer);
+  *out_array = lz_array_adopt(backend, device, type, buffer);
   (*out_array)->is_uploaded = true;
   return NULL;
+}
+
+void lz_array_recount(lz_array *array) {
+  lz_type each = lz_array_buffer_type(array);
+  if (array->sharding)
+    each = lz_type_make(each.dtype, lz_sharding_tile(array->sharding, each.shape, 0).padded);
+  int64_t bytes = 0;
+  for (int i = 0; i < array->shard_count; i++) bytes += array->shards[i] ? lz_type_bytes(&each) : 0;
+  lz_usage_add_buffers(array->device, bytes - array->counted_bytes);
+  array->counted_bytes = bytes;
 }
 
 void lz_array_set_padding(lz_array *array, const lz_shape *shape, const lz_array_padding *padding) {
@@ -58,6 +71,7 @@ void lz_array_release(lz_array *array) {
     lz_array *copy = array->foreign_copy;
     for (int i = 0; i < array->shard_count; i++)
       array->backend->buffers->release(array->backend, array->shards[i]);
+    if (array->counted_bytes) lz_usage_add_buffers(array->device, -array->counted_bytes);
     if (array->give_back) array->give_back(array->lender);
     lz_failure_release(array->failure);
     lz_array_release(array->repadded);

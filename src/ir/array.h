@@ -37,6 +37,9 @@ typedef struct lz_array {
   struct lz_array *foreign_copy;  // For another backend, once that has read it.
   struct lz_array *repadded;      // The first of a chain of copies with other padding (tensor/transfer.h).
 
+  int device;             // On whose account it is, and
+  int64_t counted_bytes;  // with how much (base/usage.h).
+
   // Under the device's lock:
   int owners;                     // Who may still read it. With none, a step may overwrite it.
   const struct lz_result *input;  // Its node in the pending graph, if any.
@@ -50,10 +53,13 @@ typedef struct lz_array {
 // A promised array with one reference and no owner. Without a backend it never gets a value.
 lz_array *lz_array_create(lz_backend *backend, const lz_type *type);
 // A ready array that takes over one buffer.
-lz_array *lz_array_adopt(lz_backend *backend, const lz_type *type, lz_buffer *buffer);
+lz_array *lz_array_adopt(lz_backend *backend, int device, const lz_type *type, lz_buffer *buffer);
 // A ready array with a copy of row-major `data`.
 LZ_MUST_USE lz_status lz_array_upload(lz_backend *backend, int device, const lz_type *type, const void *data,
                                       lz_array **out_array);
+
+// Brings the device's account up to date. For whoever has given the array a buffer, or taken one.
+void lz_array_recount(lz_array *array);
 
 // For an array that nobody else has yet, whose buffer is to hold `shape` so. Copies the padding, which may be
 // NULL.

@@ -18,7 +18,8 @@ typedef struct lz_prepared {
   const lz_sharding **shardings;  // Of a partitioned program's outputs; the caller's to free.
   uint64_t digest;  // Of a partitioned program. Unlike its plan's hash, it is the same in every process.
   bool was_on_disk;
-  int64_t bytes;  // What keeping it costs, if the backend can tell.
+  int64_t bytes;          // What keeping it costs, if the backend can tell.
+  int64_t scratch_bytes;  // The same for a run's temporaries, on each device.
 } lz_prepared;
 
 typedef struct lz_argument {
@@ -67,6 +68,8 @@ typedef struct lz_buffer_functions {
   // write a buffer that nothing reads any more. That is NULL if another library has its address.
   lz_status (*allocate)(lz_backend *self, const lz_type *type, lz_buffer **out_buffer);
   void *(*overwrite)(lz_backend *self, lz_buffer *buffer);
+  // For the same: how much it keeps of released buffers, for all devices.
+  int64_t (*kept_bytes)(void);
   // Only for a backend that partitions programs.
   lz_status (*copy_to)(lz_backend *self, lz_buffer *buffer, int device, lz_buffer **out_copy);
   // Accepts NULL.

@@ -45,6 +45,7 @@ static lz_status run(lz_compiled *compiled, const lz_device_assignment *assignme
     if (!status) lz_job_set_array(job, i, input);
     lz_array_release(exact);
     lz_job_promise(job, i, result);
+    job->outputs[i].array->device = device;
   }
   pthread_mutex_lock(&running);
   if (!status) status = lz_job_run(job);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/usage.h"
 #include "tensor/transfer.h"
 #include "tensor/undo.h"
 
@@ -49,6 +50,7 @@ void lz_job_set_number(lz_job *job, int input, lz_dtype dtype, lz_bits bits) {
 void lz_job_promise(lz_job *job, int output, const lz_type *type) {
   const lz_compiled *compiled = job->compiled;
   lz_array *array = job->outputs[output].array = lz_array_create(compiled->backend, type);
+  array->device = job->device;
   if (compiled->prepared.shardings) array->sharding = compiled->prepared.shardings[output];
 }
 
@@ -137,11 +139,23 @@ static lz_status bind_inputs(lz_job *job) {
     job->run.inputs[at].is_last_use =
         array->references == 1 && array->backend == backend && !array->give_back;
     LZ_TRY(lz_array_for(array, backend, job->device, &array));
-    if (!array->shards[from.shard])
+    if (!array->shards[from.shard]) {
       LZ_TRY(backend->buffers->copy_to(backend, array->shards[0], from.shard, &array->shards[from.shard]));
+      lz_array_recount(array);
+    }
     job->run.inputs[at].buffer = array->shards[from.shard];
   }
   return NULL;
+}
+
+// While the inputs are still held.
+static void count_memory(const lz_job *job) {
+  const lz_backend *backend = job->compiled->backend;
+  const int rows = lz_job_row_count(job);
+  for (int i = 0; i < rows * job->run.output_count; i++) lz_array_recount(job->outputs[i].array);
+  if (!job->is_launched) return;
+  lz_usage_note_run(job->device, job->compiled->prepared.scratch_bytes * (job->run.width / rows),
+                    backend->buffers->kept_bytes ? backend->buffers->kept_bytes() : 0);
 }
 
 void lz_job_launch(lz_job *job) {
@@ -156,12 +170,15 @@ void lz_job_launch(lz_job *job) {
     if (!run->inputs[at].is_consumed) continue;
     slot from = slot_of(job, at, run->input_count);
     lz_array *array = job->inputs[from.index];
-    (array->backend->buffers == backend->buffers ? array : array->foreign_copy)->shards[from.shard] = NULL;
+    if (array->backend->buffers != backend->buffers) array = array->foreign_copy;
+    array->shards[from.shard] = NULL;
+    lz_array_recount(array);
   }
   for (int at = 0; at < run->width * run->output_count; at++) {
     slot to = slot_of(job, at, run->output_count);
     job->outputs[to.index].array->shards[to.shard] = run->outputs[at].buffer;
   }
+  count_memory(job);
   // A backend holds what it still needs of its own buffers.
   release_inputs(job, /*also_borrowed=*/false);
 }

@@ -152,6 +152,8 @@ void lz_launcher_expect(lz_launcher *launcher, lz_array *array) {
 }
 
 void lz_launcher_deliver(lz_launcher *launcher, lz_array *array) {
+  array->device = launcher->device;
+  lz_array_recount(array);
   lz_monitor_lock(&launcher->monitor);
   array->state = array->failure ? LZ_ARRAY_POISONED : LZ_ARRAY_READY;
   lz_array_release(array);

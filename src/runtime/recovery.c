@@ -71,6 +71,8 @@ static bool restore(const lz_job *job, const lz_job_output *output) {
     output->array->shards[i] = source->shards[i];
     source->shards[i] = NULL;
   }
+  lz_array_recount(source);
+  lz_array_recount(output->array);
   lz_array_release(source);
   return true;
 }

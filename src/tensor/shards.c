@@ -40,8 +40,10 @@ static lz_status upload_tile(lz_array *array, int device, const placed_tile *til
   lz_copy_strided(&tile->size, lz_dtype_bytes(tile->buffer.dtype), data, data_strides, *scratch,
                   tile->buffer_strides);
   lz_array_weigh_upload(array, device, *scratch, lz_type_bytes(&tile->buffer));
-  return array->backend->buffers->upload(array->backend, device, &tile->buffer, *scratch,
-                                         &array->shards[device]);
+  LZ_TRY(array->backend->buffers->upload(array->backend, device, &tile->buffer, *scratch,
+                                         &array->shards[device]));
+  lz_array_recount(array);
+  return NULL;
 }
 
 lz_array *lz_shards_create(lz_backend *backend, const lz_type *type, const lz_sharding *sharding) {

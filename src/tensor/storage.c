@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "base/usage.h"
 #include "tensor/preferred_sharding.h"
 #include "tensor/undo.h"
 #include "tensor/view.h"
@@ -26,6 +27,7 @@ lz_storage *lz_storage_new(lz_recording *recording, int64_t bytes) {
   storage->pending_index = -1;
   storage->recording = recording;
   storage->base.span.end = bytes;
+  lz_usage_add_storage(recording->device, bytes);
   return storage;
 }
 
@@ -42,6 +44,7 @@ static void discard(lz_storage *storage, lz_region *region) {
 }
 
 void lz_storage_destroy(lz_storage *storage) {
+  lz_usage_add_storage(storage->recording->device, -storage->base.span.end);
   if (storage->pending_index >= 0) {
     lz_recording *recording = storage->recording;
     lz_storage *last = recording->storages.items[--recording->storages.count];
@@ -270,7 +273,8 @@ static void place(lz_storage *storage, lz_region region) {
 
 void lz_storage_set_bytes(lz_storage *storage, int64_t bytes) {
   lz_region *base = &storage->base;
-  if (bytes == base->span.end) return;
+  const int64_t added = bytes - base->span.end;
+  if (!added) return;
   if (bytes == 0 || base->span.end == 0) {
     drop_patches(storage);
     discard(storage, base);
@@ -288,6 +292,7 @@ void lz_storage_set_bytes(lz_storage *storage, int64_t bytes) {
     *base = (lz_region){0};
   }
   base->span.end = bytes;
+  lz_usage_add_storage(storage->recording->device, added);
 }
 
 lz_status lz_tensor_validate(const lz_tensor *tensor) {

@@ -93,8 +93,8 @@ def test_the_sources_error_follows_the_good_batches(error):
 
 
 def test_a_failed_upload_is_raised():
-    with pytest.raises((RuntimeError, TypeError), match=r"(?i)sparse"):
-        list(pl.MpDeviceLoader([torch.eye(2).to_sparse()], "xla"))
+    with pytest.raises((RuntimeError, TypeError), match="ComplexHalf"):
+        list(pl.MpDeviceLoader([torch.zeros(2).view(torch.complex32)], "xla"))
 
 
 def test_break_leaves_no_thread_and_another_loop_carries_on():

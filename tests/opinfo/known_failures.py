@@ -18,7 +18,7 @@ NARROW_POSITIONS = "positions are computed in float32; the CPU rounds them to 16
 
 # (entries, dtypes or "all", reason), with spaces between names.
 KNOWN_FAILURES = (
-    ("sparse.sampled_addmm sparse.mm.reduce to_sparse", "all", "sparse layouts are not supported"),
+    ("sparse.sampled_addmm sparse.mm.reduce", "all", "compressed sparse layouts are not supported"),
     ("chalf", "all", "complex32 is not supported"),
     ("complex polar view_as_complex", "float16", "complex32 is not supported"),
     ("topk kthvalue", "int64 uint8", "the index chosen among equal elements is unspecified"),

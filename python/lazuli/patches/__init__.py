@@ -6,18 +6,21 @@ Each goes through `registry`, and leaves what is not on the xla device as it was
 
 def install() -> None:
     from lazuli.patches import (
+        accelerator,
         adam,
         backward,
         checkpoints,
         compiler,
         copies,
         devices,
+        flex_attention,
         hugging_face,
         meshes,
         optimizer_recovery,
         optimizer_steps,
         profiler,
         seeds,
+        sparse_optimizers,
         torchao,
         weight_guards,
     )
@@ -25,6 +28,9 @@ def install() -> None:
     optimizers = (adam, optimizer_recovery, optimizer_steps)
     for module in (
         devices,
+        accelerator,
+        flex_attention,
+        sparse_optimizers,
         seeds,
         copies,
         backward,

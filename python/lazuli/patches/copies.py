@@ -24,7 +24,8 @@ def _view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 def _has_xla_storage(tensor: Tensor) -> bool:
     """A subclass with a dispatch of its own, such as a fake tensor, only names its device."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.device.type == "xla"
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_plain and tensor.device.type == "xla" and not tensor.is_sparse
 
 
 # ---- Storages ----
@@ -82,6 +83,9 @@ def _deepcopy(deepcopy: Callable[..., Tensor], self: Tensor, memo: dict[Any, Any
 
 def _reduce(reduce: Callable[..., Any], self: Tensor, protocol: int) -> Any:
     """As for a CPU tensor, so that the file opens without Lazuli, given a `map_location`."""
+    if self.is_sparse and self.is_xla:
+        parts = (self._indices(), self._values(), self.shape, self.is_coalesced())
+        return torch._utils._rebuild_sparse_tensor, (self.layout, parts)
     if not _has_xla_storage(self):
         return reduce(self, protocol)
     torch.utils.hooks.warn_if_has_hooks(self)

@@ -56,6 +56,8 @@ def _type(
 
 def install() -> None:
     torch._register_device_module("xla", _device_module)
+    for name in ("amp", "memory", "random", "streams"):
+        sys.modules[f"torch.xla.{name}"] = getattr(_device_module, name)
     registry.around(torch.Tensor, "type")(_type)
     # Each optimizer's module has imported the functions by name.
     for module_name, module in list(sys.modules.items()):

@@ -55,6 +55,7 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
   LZ_TRY(create_executable(program, ((cpu_backend *)self)->is_tuned, &out_prepared->executable));
   const lz_executable *executable = out_prepared->executable;
   count_kernels(executable);
+  out_prepared->scratch_bytes = executable->arena_bytes;
   out_prepared->bytes = lz_arena_bytes(&executable->program->graph.arena) +
                         executable->instructions.capacity * (int64_t)sizeof(lz_cpu_instruction) +
                         executable->slots.capacity * (int64_t)sizeof(lz_slot);

@@ -25,7 +25,8 @@ static struct {
   pthread_mutex_t mutex;
   lz_buffer *blocks[MOST_KEPT_BLOCKS];  // The oldest first.
   int count;
-  size_t bytes;            // Of those that are capped.
+  size_t bytes;  // Of those that are capped.
+  _Atomic int64_t all_bytes;
   size_t unchecked_bytes;  // Mapped since the headroom was last asked for.
   size_t part_bytes;       // Of those that parts of a step have passed on.
   size_t slack, slack_used;
@@ -77,6 +78,7 @@ static lz_buffer *take(int index) {
   lz_buffer *block = kept.blocks[index];
   memmove((void *)&kept.blocks[index], (void *)&kept.blocks[index + 1],
           (size_t)(--kept.count - index) * sizeof(lz_buffer *));
+  kept.all_bytes -= (int64_t)block->capacity;
   if (is_capped(block)) kept.bytes -= block->capacity;
   if (block->is_of_part) kept.part_bytes -= block->capacity;
   return block;
@@ -134,6 +136,7 @@ static void *reap(void *unused) {
 static void keep(lz_buffer *block) {
   if (kept.count == MOST_KEPT_BLOCKS) unmap_block(take(0));
   kept.blocks[kept.count++] = block;
+  kept.all_bytes += (int64_t)block->capacity;
   if (is_capped(block)) kept.bytes += block->capacity;
   if (block->is_of_part) kept.part_bytes += block->capacity;
   if (kept.part_bytes / 2 > kept.slack) kept.slack = kept.part_bytes / 2;
@@ -175,6 +178,8 @@ static lz_buffer *grow(size_t capacity, bool is_arena) {
 }
 
 // ---- Buffers ----
+
+int64_t lz_cpu_memory_kept(void) { return kept.all_bytes; }
 
 void lz_cpu_memory_trim(void) {
   pthread_mutex_lock(&kept.mutex);
@@ -311,4 +316,5 @@ const lz_buffer_functions lz_cpu_buffers = {.upload = upload,
                                             .download = download,
                                             .allocate = allocate,
                                             .overwrite = overwrite,
+                                            .kept_bytes = lz_cpu_memory_kept,
                                             .release = release};

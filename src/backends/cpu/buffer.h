@@ -35,6 +35,8 @@ bool lz_cpu_buffer_grow(lz_buffer *block, int64_t bytes);
 void lz_cpu_buffer_renew(lz_buffer *buffer);
 // Accepts NULL.
 void lz_cpu_buffer_release(lz_buffer *buffer);
+// The bytes of the blocks that are kept.
+int64_t lz_cpu_memory_kept(void);
 // Frees all that is kept, the kernels' scratch too.
 void lz_cpu_memory_trim(void);
 

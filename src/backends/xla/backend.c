@@ -123,8 +123,8 @@ static lz_status prepare(lz_backend *self, const lz_program *program, lz_prepare
                     &out_prepared->was_on_disk, &out_prepared->digest));
   lz_program_memory memory = {0};
   bool risks_inputs = donates && lz_client_is_cuda(lz_xla_client(self));
-  if (!self->is_accelerator || risks_inputs)
-    lz_status_release(lz_executable_memory(lz_xla_client(self), executable->loaded, &memory));
+  lz_status_release(lz_executable_memory(lz_xla_client(self), executable->loaded, &memory));
+  out_prepared->scratch_bytes = memory.scratch;
   if (!self->is_accelerator) executable->host_bytes = memory.scratch + memory.outputs - memory.shared;
   if (risks_inputs) list_gpu_sizes(executable, program, memory.scratch);
   if (!program->assignment.is_partitioned) return NULL;

@@ -40,6 +40,21 @@ def check_it_trains_as_one_cpu():
         jobs.assert_as_on_one_cpu(model.state_dict())
 
 
+def check_sparse_gradients_are_averaged():
+    def train(device, batches, step):
+        table = torch.nn.Embedding.from_pretrained(torch.eye(20), freeze=False, sparse=True).to(device)
+        optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+        for shift in (0, 9):
+            optimizer.zero_grad()
+            sum(table(ids.to(device) + shift).sin().sum() / len(batches) for ids in batches).backward()
+            step(optimizer)
+        return table.weight.cpu(), table.weight.grad.to_dense().cpu()
+
+    batches = [torch.arange(rank + 1) + rank for rank in range(SIZE)]
+    found = run(lambda _: train("xla", [batches[xr.global_ordinal()]], xm.optimizer_step))
+    torch.testing.assert_close(found, [train("cpu", batches, torch.optim.SparseAdam.step)] * SIZE)
+
+
 def check_a_seed_gives_the_devices_one_stream():
     torch.manual_seed(3)
     first = run(lambda _: torch.rand(1, device="xla").item())

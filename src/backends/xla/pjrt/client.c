@@ -93,6 +93,27 @@ lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_us
   return NULL;
 }
 
+lz_pool lz_client_pool(const lz_client *client, int device) {
+  LZ_PJRT_ARGS(PJRT_Device_MemoryStats_Args, stats);
+  stats->device = client->devices[device];
+  lz_status_release(LZ_PJRT_CALL(client, PJRT_Device_MemoryStats, stats));
+  return (lz_pool){stats->pool_bytes_is_set ? stats->pool_bytes : stats->bytes_in_use,
+                   stats->bytes_limit_is_set ? stats->bytes_limit : 0};
+}
+
+lz_status lz_client_device_kind(const lz_client *client, int device, const char **out_text,
+                                size_t *out_size) {
+  LZ_PJRT_ARGS(PJRT_Device_GetDescription_Args, description);
+  LZ_PJRT_ARGS(PJRT_DeviceDescription_Kind_Args, kind);
+  description->device = client->devices[device];
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_GetDescription, description));
+  kind->device_description = description->device_description;
+  LZ_TRY(LZ_PJRT_CALL(client, PJRT_DeviceDescription_Kind, kind));
+  *out_text = kind->device_kind;
+  *out_size = kind->device_kind_size;
+  return NULL;
+}
+
 const PJRT_Extension_Base *lz_client_extension(const lz_client *client, PJRT_Extension_Type type) {
   const PJRT_Extension_Base *extension = client->api->extension_start;
   while (extension && extension->type != type) extension = extension->next;

@@ -40,6 +40,14 @@ LZ_MUST_USE lz_status lz_client_span(lz_client *client, const int *device_ids, c
 LZ_MUST_USE lz_status lz_client_attributes(const lz_client *client, int global_number, char **out_json);
 LZ_MUST_USE lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id);
 LZ_MUST_USE lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use);
+// What the plugin has taken of a device's memory, and the most that it would. 0 where it does not say.
+typedef struct lz_pool {
+  int64_t bytes, limit;
+} lz_pool;
+lz_pool lz_client_pool(const lz_client *client, int device);
+// The text is the plugin's, and has no terminator.
+LZ_MUST_USE lz_status lz_client_device_kind(const lz_client *client, int device, const char **out_text,
+                                            size_t *out_size);
 
 // Copies row-major `data` before it returns.
 LZ_MUST_USE lz_status lz_buffer_upload(lz_client *client, int device, const lz_type *type, const void *data,

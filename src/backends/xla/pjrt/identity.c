@@ -39,13 +39,10 @@ static lz_status add_devices(lz_hash128 *hash, const lz_client *client) {
   LZ_TRY(LZ_PJRT_CALL(client, PJRT_Client_PlatformVersion, version));
   lz_hash128_add_bytes(hash, version->platform_version, version->platform_version_size);
   for (int i = 0; i < client->device_count; i++) {
-    LZ_PJRT_ARGS(PJRT_Device_GetDescription_Args, description);
-    LZ_PJRT_ARGS(PJRT_DeviceDescription_Kind_Args, kind);
-    description->device = client->devices[i];
-    LZ_TRY(LZ_PJRT_CALL(client, PJRT_Device_GetDescription, description));
-    kind->device_description = description->device_description;
-    LZ_TRY(LZ_PJRT_CALL(client, PJRT_DeviceDescription_Kind, kind));
-    lz_hash128_add_bytes(hash, kind->device_kind, kind->device_kind_size);
+    const char *kind = NULL;
+    size_t size = 0;
+    LZ_TRY(lz_client_device_kind(client, i, &kind, &size));
+    lz_hash128_add_bytes(hash, kind, size);
     lz_hash128_add(hash, (uint64_t)client->device_ids[i]);
   }
   return NULL;
