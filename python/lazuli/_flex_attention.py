@@ -1,4 +1,4 @@
-"""The operator behind `flex_attention`, as ordinary operators that autograd and `torch.compile` see through."""
+"""The operator behind `flex_attention`, as plain operators that autograd and `torch.compile` see through."""
 
 import math
 from collections.abc import Callable

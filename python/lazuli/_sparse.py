@@ -1,7 +1,7 @@
 """Kernels for sparse COO tensors, as far as the gradients of embeddings and their optimizers need them.
 
-A tensor that is not coalesced may repeat an index, and an entry may be zero. These kernels use that freedom to
-keep every shape independent of the data. Only `coalesce` has to read from the device.
+A tensor that is not coalesced may repeat an index, and an entry may be zero. These kernels use that freedom
+to keep every shape independent of the data. Only `coalesce` has to read from the device.
 """
 
 import math

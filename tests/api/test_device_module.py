@@ -191,6 +191,14 @@ def test_torch_itself_finds_none():
         assert [batch.tolist() for batch in torch.utils.data.DataLoader([1], pin_memory=True)] == [[1]]
 
 
+def test_compiled_code_has_torchs_answer():
+    def function(x):
+        return x + torch.accelerator.is_available(), torch.accelerator.current_accelerator()
+
+    _, found = torch.compile(function, backend="eager", fullgraph=True)(torch.ones(1))
+    assert found == torch._C._accelerator_getAccelerator.__wrapped__()
+
+
 def test_another_accelerator_is_kept(monkeypatch):
     monkeypatch.setattr(accelerator, "_has_accelerator", lambda: True)
     assert torch.accelerator.current_accelerator() == torch._C._accelerator_getAccelerator.__wrapped__()

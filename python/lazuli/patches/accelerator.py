@@ -7,7 +7,9 @@ as they are, since Dynamo knows them by identity. What they call in `torch._C` i
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,15 +29,21 @@ def _has_accelerator() -> bool:
     return built_for is not None and getattr(torch, built_for.type).device_count() > 0
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _caller_finds_xla() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_BETWEEN):
-        frame = frame.f_back
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((frame for frame in stack if not _module_of(frame).startswith(_BETWEEN)), None)
+    if caller is None:
+        return False
     # Its masks are made on the accelerator by default, even on one that the machine lacks.
-    makes_mask = frame.f_globals.get("__name__") == "torch.nn.attention.flex_attention"
-    return (
-        torch.backends.cuda.is_built() if makes_mask else _lines.is_users(frame)
-    ) and not _has_accelerator()
+    makes_mask = _module_of(caller) == "torch.nn.attention.flex_attention"
+    if not (torch.backends.cuda.is_built() if makes_mask else _lines.is_users(caller)) or _has_accelerator():
+        return False
+    # Dynamo traces with torch's answer, and checks it again from whichever frame calls a compiled one.
+    return not any(_module_of(frame).startswith("torch._dynamo") for frame in stack)
 
 
 def _exchange_device(index: int) -> int:
