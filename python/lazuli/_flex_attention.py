@@ -23,7 +23,7 @@ def _apply(
     for dim in reversed(range(4)):
         mapped = [0 if other == dim else None for other in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *mapped, *[None] * len(captured)))
-    with TransformGetItemToIndex():  # type: ignore[no-untyped-call]
+    with TransformGetItemToIndex():
         result: Tensor = function(*scores, *positions, *captured)
     return result
 
@@ -67,7 +67,7 @@ def _mask(
 
 def _like_query(output: Tensor, query: Tensor) -> Tensor:
     """In the layout that torch's fake kernel promises: the query's, with the features innermost."""
-    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
+    order = [*sorted(range(3), key=lambda dim: -query.stride()[dim]), 3]
     return output.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 

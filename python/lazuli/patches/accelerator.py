@@ -16,6 +16,7 @@ import torch
 
 from lazuli import _device_module as xla
 from lazuli import _lines, runtime
+from lazuli._device_module import memory, streams
 from lazuli.patches import registry
 
 # The modules that lie between a caller and this one. The last two mark a function as deprecated.
@@ -40,34 +41,34 @@ def _caller_finds_xla() -> bool:
         return False
     # Its masks are made on the accelerator by default, even on one that the machine lacks.
     makes_mask = _module_of(caller) == "torch.nn.attention.flex_attention"
-    if not (torch.backends.cuda.is_built() if makes_mask else _lines.is_users(caller)) or _has_accelerator():
+    if not (torch._C._has_cuda if makes_mask else _lines.is_users(caller)) or _has_accelerator():
         return False
     # Dynamo traces with torch's answer, and checks it again from whichever frame calls a compiled one.
     return not any(_module_of(frame).startswith("torch._dynamo") for frame in stack)
 
 
 def _exchange_device(index: int) -> int:
-    previous = xla.current_device()
+    previous = runtime.current_device()
     xla.set_device(index)
     return previous
 
 
 _FOR_XLA: dict[str, Callable[..., Any]] = {
     "_accelerator_getAccelerator": lambda: torch.device("xla"),
-    "_accelerator_getDeviceIndex": xla.current_device,
+    "_accelerator_getDeviceIndex": runtime.current_device,
     "_accelerator_setDeviceIndex": xla.set_device,
     "_accelerator_exchangeDevice": _exchange_device,
     "_accelerator_maybeExchangeDevice": _exchange_device,
-    "_accelerator_getStream": xla.current_stream,
-    "_accelerator_setStream": xla.set_stream,
+    "_accelerator_getStream": streams.current_stream,
+    "_accelerator_setStream": streams.set_stream,
     "_accelerator_synchronizeDevice": xla.synchronize,
     "_accelerator_isAllocatorInitialized": lambda: True,
-    "_accelerator_emptyCache": xla.empty_cache,
-    "_accelerator_emptyHostCache": xla.empty_cache,
-    "_accelerator_getDeviceStats": xla.memory_stats_as_nested_dict,
-    "_accelerator_resetAccumulatedStats": xla.reset_accumulated_memory_stats,
-    "_accelerator_resetPeakStats": xla.reset_peak_memory_stats,
-    "_accelerator_getMemoryInfo": xla.mem_get_info,
+    "_accelerator_emptyCache": memory.empty_cache,
+    "_accelerator_emptyHostCache": memory.empty_cache,
+    "_accelerator_getDeviceStats": memory.memory_stats_as_nested_dict,
+    "_accelerator_resetAccumulatedStats": memory.reset_accumulated_memory_stats,
+    "_accelerator_resetPeakStats": memory.reset_peak_memory_stats,
+    "_accelerator_getMemoryInfo": memory.mem_get_info,
     "_accelerator_getDefaultGenerator": runtime.default_generator,
 }
 

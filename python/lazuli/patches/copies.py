@@ -83,7 +83,7 @@ def _deepcopy(deepcopy: Callable[..., Tensor], self: Tensor, memo: dict[Any, Any
 
 def _reduce(reduce: Callable[..., Any], self: Tensor, protocol: int) -> Any:
     """As for a CPU tensor, so that the file opens without Lazuli, given a `map_location`."""
-    if self.is_sparse and self.is_xla:
+    if self.is_sparse and self.device.type == "xla":
         parts = (self._indices(), self._values(), self.shape, self.is_coalesced())
         return torch._utils._rebuild_sparse_tensor, (self.layout, parts)
     if not _has_xla_storage(self):
