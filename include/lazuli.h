@@ -240,6 +240,7 @@ typedef struct lz_memory_stats {
       peak_allocated;  // The most that buffers and a run's temporaries took at once, or that was reported.
   int64_t reserved, peak_reserved;  // With what the backend keeps for later steps.
   int64_t limit;                    // 0 if the plugin does not say.
+  int64_t free;                     // What an accelerator's plugin has left of that. 0 for the CPU.
 } lz_memory_stats;
 
 // Neither ends the step, nor waits.

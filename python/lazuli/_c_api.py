@@ -80,7 +80,7 @@ class MemoryStats(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("allocated", "total_allocated", "total_freed", "peak_allocated"),
-            *("reserved", "peak_reserved", "limit"),
+            *("reserved", "peak_reserved", "limit", "free"),
         )
     )
 

@@ -17,14 +17,14 @@ lz_status lz_device_memory_stats(int device, lz_memory_stats *out_stats) {
   LZ_TRY(lz_runtime_device(device, &found));
   const lz_backend *backend = found->recording.backend;
   const int count = lz_runtime_is_spmd() ? backend->device_count : 1;
-  int64_t pool = 0, limit = backend->is_accelerator ? 0 : lz_memory_capacity();
+  lz_pool all = {0};
   for (int i = device; backend->is_accelerator && i < device + count; i++) {
-    lz_pool own = lz_client_pool(lz_xla_client(backend), i);
-    pool += own.bytes;
-    limit += own.limit;
+    const lz_pool own = lz_client_pool(lz_xla_client(backend), i);
+    all = (lz_pool){all.used + own.used, all.bytes + own.bytes, all.limit + own.limit};
   }
-  *out_stats = lz_usage_read(device, lz_cpu_memory_kept(), pool);
-  out_stats->limit = limit;
+  *out_stats = lz_usage_read(device, lz_cpu_memory_kept(), all.bytes);
+  out_stats->limit = backend->is_accelerator ? all.limit : lz_memory_capacity();
+  out_stats->free = lz_max64(all.limit - all.used, 0);
   return NULL;
 }
 

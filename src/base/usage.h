@@ -14,7 +14,7 @@ void lz_usage_add_buffers(int device, int64_t bytes);
 // A run has had its buffers and `scratch` at once. The backend now keeps `kept` bytes for later ones.
 void lz_usage_note_run(int device, int64_t scratch, int64_t kept);
 
-// Leaves the limit 0. `pool` is what an accelerator's plugin has taken.
+// Leaves `limit` and `free` 0. `pool` is what an accelerator's plugin has taken.
 lz_memory_stats lz_usage_read(int device, int64_t kept, int64_t pool);
 void lz_usage_reset_peaks(int device);
 void lz_usage_reset_totals(int device);

@@ -11,6 +11,8 @@ from support.devices import checks_of, run_checks
 
 import lazuli.runtime
 import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
 from lazuli.patches import accelerator
 
 MIB = 1 << 20
@@ -45,6 +47,7 @@ def test_allocated_memory_is_that_of_the_tensors(before):
     assert f"{before / MIB + 2:.1f} MiB" in torch.xla.memory_summary()
 
 
+@pytest.mark.backends("executor", "xla")
 def test_the_peak_has_a_steps_temporaries_and_can_be_reset(before):
     x = torch.rand(1024, 8).to("xla")
     kept = (x @ x.T).softmax(1) @ x
@@ -162,6 +165,16 @@ def check_the_accelerators_index():
     assert (torch.accelerator.current_device_index(), torch.accelerator.device_count()) == (0, 2)
 
 
+def check_under_spmd_the_devices_count_together():  # The last, since SPMD cannot be turned off.
+    xr.use_spmd()
+    x = mebibytes(2)
+    xs.mark_sharding(x, xs.Mesh([0, 1], (2,), ("data",)), ("data",))
+    torch.xla.reset_peak_memory_stats()
+    y = x + 1
+    assert torch.xla.max_memory_allocated() == torch.xla.memory_allocated() == 2 * y.nbytes
+
+
+@pytest.mark.jobs
 @pytest.mark.backends("executor")
 def test_two_devices():
     module = sys.modules[__name__]

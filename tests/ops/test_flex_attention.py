@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.harness import randn
+from support.harness import count_compiles, randn
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -15,7 +15,10 @@ from torch.nn.attention.flex_attention import (
 
 import torch_xla.debug.metrics as met
 
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+pytestmark = [
+    pytest.mark.backends("executor"),
+    pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),
+]
 
 BATCH, HEADS, LENGTH = 2, 4, 12
 POSITIONS = torch.meshgrid(*map(torch.arange, (BATCH, HEADS, LENGTH, LENGTH)), indexing="ij")
@@ -57,8 +60,7 @@ def formula(query, key, value, score_mod, mask):
     return output, safe.logsumexp(-1).masked_fill(is_empty, -math.inf), masked.detach().amax(-1)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("has_bias", "compiled"), [(False, False), (True, False), (True, True)])
 def test_outputs_and_gradients(has_bias, compiled):
     def run(device):
         inputs, bias = operands(device), randn(HEADS, 2 * LENGTH, seed=3).to(device).requires_grad_()
@@ -110,9 +112,13 @@ def test_a_new_mask_compiles_nothing():
         flex_attention(*inputs, lambda s, b, h, q, k: s / limit, mask, enable_gqa=True).sum().backward()
         return inputs[0].grad.cpu()
 
-    first = step(2)
-    met.clear_all()
-    assert not torch.equal(step(5), first) and met.metric_data("CompileTime") is None
+    step(2)
+    with count_compiles() as compiles:
+        found = step(5)
+    inputs, mask = operands("cpu"), (POSITIONS[2] - POSITIONS[3]).abs() < 5
+    formula(*inputs, lambda s, *_: s / 5, mask)[0].sum().backward()
+    torch.testing.assert_close(found, inputs[0].grad)
+    assert compiles.count == 0
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+pytestmark = [pytest.mark.backends("executor"), pytest.mark.filterwarnings("ignore:Sparse invariant checks")]
 
 ROWS = 20
 
@@ -166,7 +166,7 @@ def test_it_resumes_from_the_cpus_sparse_momentum():
 @pytest.mark.backends("xla")
 @pytest.mark.parametrize("optimizer", ["momentum", "sparse_adam", "adagrad"])
 def test_other_rows_compile_nothing(optimizer):
-    train("xla", "mean", OPTIMIZERS[optimizer], steps=3)[0].weight.cpu()
+    assert_trains_alike("mean", OPTIMIZERS[optimizer], steps=3)
     met.clear_all()
     train("xla", "mean", OPTIMIZERS[optimizer], steps=8)[0].weight.cpu()
     assert met.metric_data("CompileTime") is None

@@ -97,13 +97,11 @@ def _kilobytes(file: str, field: str) -> int:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """(free, total), in bytes. The CPU's are the machine's, within the limit of the process's cgroup."""
-    total = total_memory(device)
-    if runtime.platform() != "cpu":
-        # The plugin never gives back what it has reserved, so only what is in use is missing.
-        return max(total - _read(device).allocated, 0), total
-    runtime.end_step(wait=True, index=index_of(device))
-    within_limit = total - 1024 * _kilobytes("/proc/self/status", "VmRSS")
-    return max(min(within_limit, 1024 * _kilobytes("/proc/meminfo", "MemAvailable")), 0), total
+    is_cpu, stats = runtime.platform() == "cpu", _read(device)
+    if not is_cpu:
+        return stats.free, stats.limit
+    within_limit = stats.limit - 1024 * _kilobytes("/proc/self/status", "VmRSS")
+    return max(min(within_limit, 1024 * _kilobytes("/proc/meminfo", "MemAvailable")), 0), stats.limit
 
 
 def empty_cache() -> None:

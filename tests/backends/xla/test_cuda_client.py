@@ -68,6 +68,19 @@ def test_the_gpu_is_chosen_and_its_memory_is_not_taken_at_once():
     assert printed == "lazuli: running on the GPU. PJRT_DEVICE=CPU would choose the CPU.\n"
 
 
+@on_the_stand_in(PJRT_ALLOCATOR_FRACTION=0.5)
+def test_the_device_module_describes_the_gpu():
+    x, properties = torch.ones(MIB).to("xla"), torch.xla.get_device_properties()
+    assert properties.total_memory == 4096 * MIB and properties.multi_processor_count > 0
+    assert (
+        properties.name and properties.major >= 8 and torch.xla.is_bf16_supported(including_emulation=False)
+    )
+    assert torch.xla.mem_get_info() == (4096 * MIB - x.nbytes, 4096 * MIB)
+    assert torch.xla.max_memory_allocated() == torch.xla.memory_allocated() == x.nbytes
+    del x
+    assert torch.xla.memory_reserved() >= 4 * MIB and torch.xla.memory_allocated() == 0
+
+
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),

@@ -97,7 +97,7 @@ lz_pool lz_client_pool(const lz_client *client, int device) {
   LZ_PJRT_ARGS(PJRT_Device_MemoryStats_Args, stats);
   stats->device = client->devices[device];
   lz_status_release(LZ_PJRT_CALL(client, PJRT_Device_MemoryStats, stats));
-  return (lz_pool){stats->pool_bytes_is_set ? stats->pool_bytes : stats->bytes_in_use,
+  return (lz_pool){stats->bytes_in_use, stats->pool_bytes_is_set ? stats->pool_bytes : stats->bytes_in_use,
                    stats->bytes_limit_is_set ? stats->bytes_limit : 0};
 }
 

@@ -40,9 +40,9 @@ LZ_MUST_USE lz_status lz_client_span(lz_client *client, const int *device_ids, c
 LZ_MUST_USE lz_status lz_client_attributes(const lz_client *client, int global_number, char **out_json);
 LZ_MUST_USE lz_status lz_client_hardware_id(const lz_client *client, int device, int *out_id);
 LZ_MUST_USE lz_status lz_client_memory_use(const lz_client *client, int device, lz_memory_use *out_use);
-// What the plugin has taken of a device's memory, and the most that it would. 0 where it does not say.
+// What a plugin uses of a device's memory, has taken, and would take at most. 0 where it does not say.
 typedef struct lz_pool {
-  int64_t bytes, limit;
+  int64_t used, bytes, limit;
 } lz_pool;
 lz_pool lz_client_pool(const lz_client *client, int device);
 // The text is the plugin's, and has no terminator.
