@@ -136,6 +136,16 @@ def test_amp():
     assert y.dtype == torch.float16 and weight.grad.tolist() == [[16, 16]] * 2
 
 
+def test_nvtx_ranges_are_in_the_profile():
+    with torch.autograd.profiler.profile() as profile:
+        assert torch.xla.nvtx.range_push("epoch") == 0
+        with torch.xla.nvtx.range("step {}", 3):
+            torch.xla.nvtx.mark("here")
+        assert [torch.xla.nvtx.range_pop() for _ in range(2)] == [0, -1]
+    events = {event.name: event for event in profile.function_events}
+    assert (events["here"].cpu_parent.name, events["step 3"].cpu_parent.name) == ("step 3", "epoch")
+
+
 def check_each_device_has_its_own_memory():
     x = mebibytes(1).to("xla:1")
     y = x + 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lazuli import runtime
-from lazuli._device_module import amp, memory, random, streams
+from lazuli._device_module import amp, memory, nvtx, random, streams
 from lazuli._device_module._index import Device, index_of
 from lazuli._device_module.memory import (
     empty_cache,
@@ -98,6 +98,12 @@ def synchronize(device: Device = None) -> None:
 
 def ipc_collect() -> None:
     """There is never anything to collect, since processes cannot share an xla tensor."""
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    raise NotImplementedError(
+        "xla fixes its share of a GPU's memory as it starts: set PJRT_ALLOCATOR_FRACTION"
+    )
 
 
 def __getattr__(name: str) -> Any:

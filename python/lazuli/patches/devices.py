@@ -56,7 +56,7 @@ def _type(
 
 def install() -> None:
     torch._register_device_module("xla", _device_module)
-    for name in ("amp", "memory", "random", "streams"):
+    for name in ("amp", "memory", "nvtx", "random", "streams"):
         sys.modules[f"torch.xla.{name}"] = getattr(_device_module, name)
     registry.around(torch.Tensor, "type")(_type)
     # Each optimizer's module has imported the functions by name.

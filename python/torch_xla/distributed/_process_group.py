@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lazuli import _sparse
 from lazuli._untraced import untraced
 from lazuli.device_collectives import Collective, Kind
 from lazuli.ranks import collectives
@@ -149,6 +150,8 @@ class ProcessGroupXla(dist.ProcessGroup):
         op_name = getattr(op, "op", op).name
         if op_name not in _REDUCTIONS:
             raise NotImplementedError(f"the xla backend does not implement ReduceOp.{op_name}")
+        if any(tensor.is_sparse for tensor in inputs):
+            return self._sum_sparse(name, op_name, inputs, opts)
         collectives.check_reduction(_REDUCTIONS[op_name], inputs)
         if op_name == "PREMUL_SUM":
             inputs = [tensor.detach() * op.__getstate__()[1] for tensor in inputs]
@@ -165,6 +168,18 @@ class ProcessGroupXla(dist.ProcessGroup):
             Collective(kind, _REDUCTIONS[op_name]),
         )
         return self._start(call, collective, inputs, outputs, opts, deliver, scale)
+
+    def _sum_sparse(self, name: str, op_name: str, tensors: Sequence[Tensor], opts: Any) -> Work:
+        """What DDP asks for an embedding's gradient."""
+        if (name, op_name, len(tensors)) != ("all_reduce", "SUM", 1):
+            raise NotImplementedError("the xla backend takes a sparse tensor only alone, in all_reduce's sum")
+        parts = _sparse.spread(tensors[0])
+
+        def deliver(sums: list[Tensor]) -> None:
+            tensors[0].copy_(_sparse.collect(*map(Tensor.reshape_as, sums, parts)))
+
+        call = self._describe(name, parts, op=op_name)
+        return self._start(call, Collective(Kind.ALL_REDUCE, "sum"), parts, tensors, opts, deliver)
 
     # ---- The collectives ----
 

@@ -148,6 +148,14 @@ def check_ddp_with_buffers_unused_weights_and_xm():
     jobs.assert_as_on_one_cpu(state)
 
 
+def check_ddp_with_sparse_gradients():
+    table = DistributedDataParallel(torch.nn.Embedding(20, 1, sparse=True).to("xla"))
+    table(torch.arange(dist.get_rank() + 1, device="xla") + 1).sum().backward()
+    grad, size = table.module.weight.grad.coalesce().cpu(), dist.get_world_size()
+    assert grad.indices().tolist() == [list(range(1, size + 1))]
+    torch.testing.assert_close(grad.values()[:, 0], torch.arange(size, 0, -1) / size)
+
+
 def check_a_disagreement_is_named():
     with pytest.raises(lazuli.RankMismatchError, match=r"rank 1: dist.barrier\(\) at .*process_group.py"):
         dist.barrier() if dist.get_rank() == 1 else dist.all_reduce(empty(2))
