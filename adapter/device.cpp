@@ -21,8 +21,7 @@ int64_t device_count() {
   return count;
 }
 
-// Through Python, which lets go of the GIL: torch.Event holds it, and a collective that is waited for needs
-// it.
+// Through Python, which lets go of the GIL: torch.Event holds it, and a collective may need it.
 void finish_work(c10::DeviceIndex index) { call_python("lazuli::synchronize", {int64_t{index}}); }
 
 // One for timing ends the step and waits as it is recorded. Any other does so only if it is asked about.

@@ -236,8 +236,8 @@ LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out
 typedef struct lz_memory_stats {
   int64_t allocated;                     // Of the storages, also those whose contents are not computed yet.
   int64_t total_allocated, total_freed;  // The same, summed over time.
-  int64_t
-      peak_allocated;  // The most that buffers and a run's temporaries took at once, or that was reported.
+  // The most that buffers and a run's temporaries took at once, or that `allocated` was read to be.
+  int64_t peak_allocated;
   int64_t reserved, peak_reserved;  // With what the backend keeps for later steps.
   int64_t limit;                    // 0 if the plugin does not say.
   int64_t free;                     // What an accelerator's plugin has left of that. 0 for the CPU.

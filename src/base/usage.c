@@ -22,7 +22,7 @@ void lz_usage_add_storage(int device, int64_t bytes) {
 }
 
 void lz_usage_add_buffers(int device, int64_t bytes) {
-  raise_to(&usages[device].peak, usages[device].buffers += bytes);
+  raise_to(&usages[device].peak, atomic_fetch_add(&usages[device].buffers, bytes) + bytes);
 }
 
 void lz_usage_note_run(int device, int64_t scratch, int64_t kept) {
@@ -45,7 +45,9 @@ lz_memory_stats lz_usage_read(int device, int64_t kept, int64_t pool) {
 }
 
 void lz_usage_reset_peaks(int device) {
-  usages[device].peak = usages[device].peak_reserved = usages[device].buffers;
+  const int64_t buffers = usages[device].buffers;
+  usages[device].peak = buffers;
+  usages[device].peak_reserved = buffers;
 }
 
 void lz_usage_reset_totals(int device) {

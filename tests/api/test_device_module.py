@@ -21,7 +21,6 @@ MIB = 1 << 20
 @pytest.fixture
 def before():
     gc.collect()
-    torch.xla.reset_peak_memory_stats()
     return torch.xla.memory_allocated()
 
 
@@ -45,33 +44,6 @@ def test_allocated_memory_is_that_of_the_tensors(before):
     stats = torch.xla.memory_stats()
     assert (stats["allocated_bytes.all.allocated"], stats["allocated_bytes.all.freed"]) == (5 * MIB, 3 * MIB)
     assert f"{before / MIB + 2:.1f} MiB" in torch.xla.memory_summary()
-
-
-@pytest.mark.backends("executor", "xla")
-def test_the_peak_has_a_steps_temporaries_and_can_be_reset(before):
-    x = torch.rand(1024, 8).to("xla")
-    kept = (x @ x.T).softmax(1) @ x
-    assert 4 * MIB <= torch.xla.max_memory_allocated() - before < 13 * MIB
-    assert torch.xla.max_memory_reserved() >= torch.xla.max_memory_allocated()
-    torch.xla.reset_peak_memory_stats()
-    assert torch.xla.max_memory_allocated() - before == pytest.approx(x.nbytes + kept.nbytes, abs=4096)
-
-
-def test_the_peak_has_no_intermediate_that_was_never_stored(before):
-    x = mebibytes(4)
-    for _ in range(5):
-        x.add_(x.sin() * x.cos())
-        torch_xla.sync()
-    assert 4 * MIB <= torch.xla.max_memory_allocated() - before < 9 * MIB
-
-
-@pytest.mark.backends("executor")
-def test_empty_cache_gives_up_what_is_reserved(before):
-    x = mebibytes(8)
-    del x
-    assert torch.xla.memory_reserved() - before >= 8 * MIB
-    torch.xla.empty_cache()
-    assert torch.xla.memory_reserved() - before < MIB
 
 
 def test_properties():
@@ -146,7 +118,39 @@ def test_nvtx_ranges_are_in_the_profile():
     assert (events["here"].cpu_parent.name, events["step 3"].cpu_parent.name) == ("step 3", "epoch")
 
 
+# ---- In a process with two devices, and no other test's tensors ----
+
+
+def check_the_peak_has_a_steps_temporaries_and_can_be_reset():
+    torch.xla.reset_peak_memory_stats()
+    x = torch.rand(1024, 8).to("xla")
+    kept = (x @ x.T).softmax(1) @ x
+    assert 4 * MIB <= torch.xla.max_memory_allocated() < 13 * MIB
+    assert torch.xla.max_memory_reserved() >= torch.xla.max_memory_allocated()
+    torch.xla.reset_peak_memory_stats()
+    assert torch.xla.max_memory_allocated() == pytest.approx(x.nbytes + kept.nbytes, abs=4096)
+
+
+def check_the_peak_has_no_intermediate_that_was_never_stored():
+    torch.xla.reset_peak_memory_stats()
+    x = mebibytes(4)
+    for _ in range(5):
+        x.add_(x.sin() * x.cos())
+        torch_xla.sync()
+    assert 4 * MIB <= torch.xla.max_memory_allocated() < 9 * MIB
+
+
+def check_empty_cache_gives_up_what_is_reserved():
+    torch.xla.reset_peak_memory_stats()
+    x = mebibytes(8)
+    del x
+    assert torch.xla.memory_reserved() >= (8 * MIB if lazuli.runtime.backend() == "executor" else 0)
+    torch.xla.empty_cache()
+    assert torch.xla.memory_reserved() < MIB
+
+
 def check_each_device_has_its_own_memory():
+    torch.xla.reset_peak_memory_stats()
     x = mebibytes(1).to("xla:1")
     y = x + 1
     assert [torch.xla.memory_allocated(index) for index in range(2)] == [0, 2 * MIB]
@@ -185,10 +189,10 @@ def check_under_spmd_the_devices_count_together():  # The last, since SPMD canno
 
 
 @pytest.mark.jobs
-@pytest.mark.backends("executor")
-def test_two_devices():
+@pytest.mark.backends("executor", "xla")
+def test_in_a_new_process():
     module = sys.modules[__name__]
-    assert set(run_checks(module, 2, checks_of(module)).values()) == {""}
+    assert "".join(run_checks(module, 2, checks_of(module)).values()) == ""
 
 
 # ---- torch.accelerator ----
