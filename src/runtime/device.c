@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include "base/debug.h"
 #include "base/precision.h"
 #include "base/trace.h"
 
@@ -114,6 +115,8 @@ static lz_status try_cut(lz_device *device, lz_storage *only, lz_cut_cause cause
       return status;
     }
     job = lz_step_commit(chosen, recording, only, flags, compiled);
+    const lz_observer *observer = lz_cache_observer(device->cache);
+    if (observer->queued) observer->queued(chosen, recording->device);
     if (plan->sizing == LZ_SIZING_PADDED) lz_counter_add("PaddedStep", 1);
     job->is_held = chosen->assignment.spans_processes;
     if (job->is_held) *out_held = (held_step){job, lz_step_digest_of(job, device->shared_step_count++)};
@@ -278,6 +281,8 @@ static lz_status launch_part(lz_device *device) {
 }
 
 lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
+  const char *line =
+      device->cache && lz_cache_observer(device->cache)->wants_lines ? lz_host_user_line() : NULL;
   lz_device_lock(device);
   lz_recording *recording = &device->recording;
   if (recording->is_capture) return NULL;
@@ -292,6 +297,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
   } else if (lz_device_may_launch_early(device) && lz_overlap_is_due(&device->overlap, recording)) {
     LZ_TRY(launch_part(device));
   }
+  recording->graph.line = line;
   lz_overlap_add_op(&device->overlap, recording, signature);
   device->numerics.flushes_denormals = flushes_denormals;
   device->thread = !device->thread || device->thread == lz_thread_id() ? lz_thread_id() : -1;
@@ -301,6 +307,7 @@ lz_status lz_device_begin_op(lz_device *device, uint64_t signature) {
 }
 
 void lz_device_end_op(lz_device *device, const char *op, lz_form form) {
+  device->recording.graph.line = NULL;
   lz_numerics_tighten(&device->numerics);
   uint64_t hash = device->recording.graph.rolling_hash;
   bool wants_line = !device->recording.is_capture && lz_cache_explains(device->recording.backend) &&
@@ -352,7 +359,7 @@ static lz_status download(lz_device *device, const lz_tensor *tensor, const lz_s
     return lz_device_download_copy(device, tensor, NULL, shard, out_data, data_strides);
   }
   // A small step has already run on this thread, and asking for the user's line would take as long again.
-  bool is_watched = lz_cache_explains(device->recording.backend) || lz_host_wants_debug();
+  bool is_watched = lz_cache_explains(device->recording.backend) || lz_debug_is_on();
   int64_t start = lz_now_ns();
   lz_status status = lz_launcher_await_snapshot(device->launcher, &snapshot,
                                                 is_watched && device->step_count != steps_before);

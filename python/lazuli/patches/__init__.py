@@ -18,6 +18,7 @@ def install() -> None:
         loops,
         meshes,
         optimizer_recovery,
+        optimizer_startup,
         optimizer_steps,
         profiler,
         seeds,
@@ -26,7 +27,7 @@ def install() -> None:
         weight_guards,
     )
 
-    optimizers = (adam, optimizer_recovery, optimizer_steps)
+    optimizers = (adam, optimizer_recovery, optimizer_startup, optimizer_steps)
     for module in (
         devices,
         accelerator,
