@@ -72,11 +72,15 @@ at::Tensor view_in(c10::Storage storage, DispatchKey key, const at::Tensor &mode
 }
 
 // One call of a CPU kernel on mirrors of the xla arguments. Mirrors have the originals' strides and offsets,
-// and share storage as they do, so the kernel makes the same checks and choices as in a CPU program.
+// and share storage as they do, so the kernel makes the same checks and choices as in a CPU program. A CPU
+// argument is passed as it is.
 class HostCall {
  public:
   HostCall(const OperatorHandle &op, c10::ArrayRef<IValue> values)
-      : op_(op), values_(values), is_aten_(op.schema().name().starts_with("aten::")) {
+      : op_(op),
+        values_(values),
+        is_known_(op.schema().name().starts_with("aten::") ||
+                  op.schema().name().starts_with("torchvision::")) {
     for (size_t i = 0; i < values.size(); i++) {
       const IValue &value = values[i];
       const c10::Argument &argument = op.schema().arguments()[i];
@@ -115,10 +119,8 @@ class HostCall {
     size_t checksum_before = 0;
   };
 
-  // ATen's schemas hide only the writes of batch norm to its statistics. Anyone else's could hide any.
-  bool may_hide_a_write(const c10::Argument &argument) const {
-    return !is_aten_ || argument.name().starts_with("running_");
-  }
+  // A schema that is neither ATen's nor torchvision's could hide any.
+  bool may_hide_a_write(const c10::Argument &argument) const { return !is_known_ || is_statistic(argument); }
 
   bool is_only_written(const c10::Argument &argument) const {
     static const std::set<std::string> fills = {"aten::bernoulli_", "aten::cauchy_",     "aten::exponential_",
@@ -135,11 +137,10 @@ class HostCall {
       lz_generator *stream = random_stream(value, *device_);
       return stream == nullptr ? value : draw_cpu_generator(*stream);
     }
-    const bool is_index_list = type->kind() == c10::TypeKind::ListType && !value.isTensorList();
     return map_tensors(value, [&](const at::Tensor &tensor) {
       if (tensor.device() == device_) return mirror(tensor, argument);
-      const bool may_stay = is_index_list || (tensor.dim() == 0 && !is_written(argument));
-      if (!tensor.is_cpu() || !may_stay) throw_device_mismatch(op_, *device_, tensor.device());
+      if (!tensor.is_cpu()) throw_device_mismatch(op_, *device_, tensor.device());
+      if (is_written(argument)) written_on_cpu_.insert(tensor.unsafeGetTensorImpl());
       return tensor;
     });
   }
@@ -191,10 +192,11 @@ class HostCall {
     original._set_conj(host.is_conj());
     original._set_neg(host.is_neg());
     // Anyone else's kernel may have kept its argument.
-    (is_aten_ ? hand_over : upload)(original, host);
+    (is_known_ ? hand_over : upload)(original, host);
   }
 
   at::Tensor to_device(const at::Tensor &host) {
+    if (written_on_cpu_.contains(host.unsafeGetTensorImpl())) return host;
     for (const Mirror &mirror : mirrors_) {
       if (mirror.host.is_same(host)) return mirror.original;
     }
@@ -214,9 +216,10 @@ class HostCall {
 
   const OperatorHandle &op_;
   const c10::ArrayRef<IValue> values_;
-  const bool is_aten_;
+  const bool is_known_;
   std::optional<c10::Device> device_;
   std::set<c10::StorageImpl *> writable_;
+  std::set<c10::TensorImpl *> written_on_cpu_;
   std::vector<Mirror> mirrors_;
   std::unordered_map<c10::StorageImpl *, c10::Storage> storages_;
   bool has_generator_ = false;
@@ -256,21 +259,18 @@ void borrow_cpu_kernel(const OperatorHandle &op, Stack *stack) {
 
 void refuse_layout(const OperatorHandle &op, Stack *) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(),
-                              ": the xla device does not support sparse, quantized ", "or nested tensors");
+                              ": the xla device does not support compressed sparse, quantized ",
+                              "or nested tensors");
 }
 
 }  // namespace
-
-void throw_device_mismatch(const OperatorHandle &op, c10::Device expected, c10::Device found) {
-  TORCH_CHECK(false, "Expected all tensors to be on the same device, but ", op.schema().name(),
-              " found at least two devices, ", expected, " and ", found, "!");
-}
 
 void bump_versions(const IValue &tensors) {
   for (const IValue &tensor : tensors.toListRef()) tensor.toTensor().unsafeGetTensorImpl()->bump_version();
 }
 
 void fall_back(const OperatorHandle &op, Stack *stack) {
+  if (makes_sparse_gradient(op, *stack)) return borrow_cpu_kernel(op, stack);
   const std::optional<DispatchKey> composite = usable_composite(op);
   if (composite) return op.callBoxedForDispatchKey(*composite, *stack);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CPU), op.operator_name(),
@@ -284,8 +284,8 @@ void fall_back(const OperatorHandle &op, Stack *stack) {
 void register_fallback(torch::Library &ops) {
   using torch::CppFunction;
   library("_", kBackendKey).fallback(CppFunction::makeFromBoxedFunction<fall_back>());
-  for (const DispatchKey key : {DispatchKey::SparseXLA, DispatchKey::SparseCsrXLA, DispatchKey::QuantizedXLA,
-                                DispatchKey::NestedTensorXLA}) {
+  for (const DispatchKey key :
+       {DispatchKey::SparseCsrXLA, DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
     library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
   }
   for (const char *name : {"unfold", "view_as_real", "view_as_complex", "is_set_to", "set_.source_Storage",

@@ -47,6 +47,7 @@ def attach() -> None:
             _native,
             _nested,
             _recurrent,
+            _sparse,
             _torch_releases,
             patches,
         )
@@ -63,6 +64,7 @@ def attach() -> None:
             _recurrent.install()
             _int4.install()
             _nested.install()
+            _sparse.install()
             patches.install()
             jobs.install()
             for function in _after_attach:

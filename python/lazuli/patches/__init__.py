@@ -6,12 +6,14 @@ Each goes through `registry`, and leaves what is not on the xla device as it was
 
 def install() -> None:
     from lazuli.patches import (
+        accelerator,
         adam,
         backward,
         checkpoints,
         compiler,
         copies,
         devices,
+        flex_attention,
         hugging_face,
         loops,
         meshes,
@@ -20,6 +22,8 @@ def install() -> None:
         optimizer_steps,
         profiler,
         seeds,
+        sparse_optimizers,
+        storages,
         torchao,
         weight_guards,
     )
@@ -27,7 +31,11 @@ def install() -> None:
     optimizers = (adam, optimizer_recovery, optimizer_startup, optimizer_steps)
     for module in (
         devices,
+        accelerator,
+        flex_attention,
+        sparse_optimizers,
         seeds,
+        storages,
         copies,
         backward,
         *optimizers,
