@@ -260,7 +260,7 @@ void borrow_cpu_kernel(const OperatorHandle &op, Stack *stack) {
 void refuse_layout(const OperatorHandle &op, Stack *) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(),
                               ": the xla device does not support compressed sparse, quantized ",
-                              "or nested tensors");
+                              "or nested tensors, except for those with layout=torch.jagged");
 }
 
 }  // namespace

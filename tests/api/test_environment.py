@@ -253,7 +253,12 @@ def starts_with_every_kind_of_option():
 
 
 def test_a_plugin_gets_every_kind_of_option(tmp_path):
-    run(starts_with_every_kind_of_option, tmp_path, MOCK_TPU_CHIPS="1", **mock_tpu.compiler_variables(tmp_path))
+    run(
+        starts_with_every_kind_of_option,
+        tmp_path,
+        MOCK_TPU_CHIPS="1",
+        **mock_tpu.compiler_variables(tmp_path),
+    )
     (start,) = mock_tpu.starts(tmp_path)
     got = [start[f"option {name}"] for name in ("text", "number", "list", "none", "real", "on")]
     assert got == ["né", str(-(2**40)), "4,5,", "", "0.25", "true"]

@@ -61,7 +61,7 @@ NAMES = {
         get_memory_info(device) RateTracker(smooth_factor) RateTracker.add RateTracker.rate
         RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)
         optimization_barrier_(tensors) fork_rng(device,enabled) xla_rendezvous(payload,ordinals,tag)
-        check_view_sharing(obj) xla_device_hw(device) xla_real_devices(devices) is_xla_tensor(tensor)
+        xla_device_kind(device) check_view_sharing(obj) xla_device_hw(device) xla_real_devices(devices) is_xla_tensor(tensor)
         all_to_all(value,split_dimension,concat_dimension,split_count,groups,pin_layout)""",
     ".stablehlo": """exported_program_to_stablehlo(exported_model,options)
         save_as_stablehlo(exported_model,stablehlo_dir,options)
@@ -143,6 +143,7 @@ NAMES = {
         fori_loop(lower,upper,body_fun,input_value)""",
     ".experimental.gru": "GRU",
     ".experimental.pjrt_backend": "",
+    ".experimental.dynamo_set_buffer_donor": "",
     ".experimental.plugins": """DevicePlugin.library_path register_plugin(name,device_plugin)
         use_dynamic_plugins DevicePlugin.client_create_options""",
     ".experimental.stablehlo_custom_call": "place_to_host(t) place_to_device(t)",
@@ -217,6 +218,10 @@ def test_lightning_is_told_of_devices_only_on_request(monkeypatch):
     monkeypatch.delenv("TPU_ACCELERATOR_TYPE")
     with pytest.raises(OSError, match="no TPU"):
         tpu.version()
+
+
+def test_a_devices_kind_is_its_name():
+    assert xm.xla_device_kind() == xm.xla_device_kind("CPU:0") == torch.xla.get_device_name(0) != ""
 
 
 def test_tensor_ids_follow_storages():

@@ -368,6 +368,8 @@ def test_a_nested_tensor_on_the_device_must_be_jagged(make):
             make(given, device=device)
     with pytest.raises(NotImplementedError, match=r"layout=torch\.jagged"):
         torch.nested.as_nested_tensor(randn(2, 3).to("xla"))
+    with pytest.raises(NotImplementedError, match=r"layout=torch\.jagged"):
+        make(rows).to("xla")
     for nested in make(moved, layout=torch.jagged), make(moved, device="cpu"), make(rows):
         torch.testing.assert_close(list(nested.unbind()), rows, check_device=False)
     assert make([]).is_nested and make(rows).requires_grad == (make is torch.nested.as_nested_tensor)

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 import torch
 
 import lazuli.runtime
+from lazuli._device_module.properties import get_device_name
 from lazuli.export import bytecode
 from torch_xla import _XLAC, _collectives, _devices, _nests, _steps, _transfer, runtime
 from torch_xla._buckets import all_gather_bucketized as all_gather_bucketized
@@ -63,6 +64,11 @@ def xla_device_hw(device: Device | None = None) -> str:
     """The platform: CPU, CUDA or TPU."""
     _devices.resolve(device)
     return runtime.device_type()
+
+
+def xla_device_kind(device: Device | None = None) -> str:
+    """The maker's name for the device, as `torch.xla.get_device_name` gives it."""
+    return get_device_name(_devices.resolve(device))
 
 
 def set_replication(device: Device, devices: Sequence[Device]) -> None:
