@@ -115,7 +115,7 @@ typedef struct lz_store {
 
 enum { LZ_STORE_NO_VALUE = -1, LZ_STORE_UNREACHABLE = -2 };
 
-// A named value for a plugin's client. The kinds are PJRT's, in its order.
+// A named value for a plugin's client.
 typedef struct lz_client_option {
   const char *name;
   enum { LZ_OPTION_TEXT, LZ_OPTION_INTEGER, LZ_OPTION_INTEGERS, LZ_OPTION_FLOAT, LZ_OPTION_BOOL } kind;

@@ -1,6 +1,7 @@
 """Other makers' devices, which a package or a script describes with a `DevicePlugin`."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from lazuli._c_api import ClientOption, RuntimeOptions
@@ -72,6 +73,7 @@ def _is_int64(value: object) -> bool:
 
 def _client_option(name: str, value: Any) -> ClientOption:
     element: Any
+    items: Sequence[Any]
     if isinstance(value, str):
         kind, element, items = ClientOption.TEXT, ctypes.c_char, value.encode()
     elif isinstance(value, bool):

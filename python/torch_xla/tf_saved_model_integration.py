@@ -30,7 +30,7 @@ def _variables(module: StableHLOGraphModule) -> list[Any]:
     tf, entries = _tensorflow(), module._files.described()["weights"]
     if entries and not module._files.weights:
         raise ValueError("this export has no weights: it was made with save_weights or export_weights off")
-    stored = dict(safetensors.deserialize(module._files.weights)) if entries else {}
+    stored = dict(safetensors.deserialize(module._files.weights)) if entries else {}  # type: ignore[no-untyped-call]
     variables = []
     for entry in entries:
         values = numpy.frombuffer(stored[entry["name"]]["data"], tf.as_dtype(entry["dtype"]).as_numpy_dtype)
@@ -92,7 +92,7 @@ def save_stablehlo_graph_as_tf(
     serving_key: str = _SERVING_KEY,
     function_alias: str = "",
 ) -> None:
-    """The saved object's `f` is that function. Its signature names the inputs `args_0`, `args_1` and so on."""
+    """The saved object's `f` is that function. Its signature calls the inputs `args_0`, `args_1`, ..."""
     tf = _tensorflow()
     signature = [
         tf.TensorSpec(entry["shape"], entry["dtype"], f"args_{i}")

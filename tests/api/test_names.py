@@ -61,7 +61,8 @@ NAMES = {
         get_memory_info(device) RateTracker(smooth_factor) RateTracker.add RateTracker.rate
         RateTracker.global_rate get_stablehlo(tensors) get_stablehlo_bytecode(tensors)
         optimization_barrier_(tensors) fork_rng(device,enabled) xla_rendezvous(payload,ordinals,tag)
-        xla_device_kind(device) check_view_sharing(obj) xla_device_hw(device) xla_real_devices(devices) is_xla_tensor(tensor)
+        xla_device_kind(device)
+        check_view_sharing(obj) xla_device_hw(device) xla_real_devices(devices) is_xla_tensor(tensor)
         all_to_all(value,split_dimension,concat_dimension,split_count,groups,pin_layout)""",
     ".stablehlo": """exported_program_to_stablehlo(exported_model,options)
         save_as_stablehlo(exported_model,stablehlo_dir,options)

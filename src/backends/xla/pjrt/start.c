@@ -71,6 +71,7 @@ static PJRT_NamedValue take_option(lz_client *client, const lz_client_option *op
 
 static bool has_option(const lz_runtime_options *asked, const char *name) {
   for (int i = 0; i < asked->client_option_count; i++) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): it does not see OPTION set the name.
     if (strcmp(asked->client_options[i].name, name) == 0) return true;
   }
   return false;
@@ -134,7 +135,8 @@ static lz_status create(lz_client *client, const lz_runtime_options *asked, cons
   if (lz_client_extension(client, PJRT_Extension_Type_Gpu_Custom_Call)) return create_for_gpus(client, asked);
   if (strcmp(expected->platform, "tpu") == 0) return create_for_tpus(client, asked, expected->version);
   int64_t count = asked->cpu_device_count > 0 ? asked->cpu_device_count : 1;
-  lz_status refused = create_with(client, asked, &OPTION("cpu_device_count", kInt64, int64_value, count), 1);
+  PJRT_NamedValue for_cpus = OPTION("cpu_device_count", kInt64, int64_value, count);
+  lz_status refused = create_with(client, asked, &for_cpus, 1);
   if (!refused) return NULL;
   lz_status_release(refused);
   return create_with(client, asked, NULL, 0);
