@@ -1,7 +1,8 @@
-// Variances and norms.
+// Variances, norms and histograms.
 #include <math.h>
 
 #include "ops/formula.h"
+#include "ops/indices.h"
 #include "ops/reduction.h"
 
 static lz_value squared_magnitude(lz_value x) {
@@ -121,6 +122,29 @@ static lz_value renorm(lz_call *call) {
   return lz_limit_norm(x, others, order, lz_arg_wide(call, 3));
 }
 
+// Of integers, which CUDA takes and the CPU does not. Equal limits stand for the range of the data.
+static lz_value histc(lz_call *call) {
+  const int64_t bins = lz_arg_int(call, 1);
+  if (bins <= 0) return lz_fail(call, "bins must be > 0");
+  if (lz_arg_real(call, 2) > lz_arg_real(call, 3)) return lz_fail(call, "max must be larger than min");
+  lz_value x = lz_flatten(lz_arg_as(call, 0, LZ_I64));
+  lz_value low = lz_arg_as(call, 2, LZ_I64), high = lz_arg_as(call, 3, LZ_I64);
+  if (lz_count(x)) {
+    lz_value is_open = lz_eq(low, high);
+    low = lz_select(is_open, lz_reduce(LZ_MIN, x, lz_axis(0)), low);
+    high = lz_select(is_open, lz_reduce(LZ_MAX, x, lz_axis(0)), high);
+  }
+  lz_value margin = lz_convert(lz_eq(low, high), LZ_I64);
+  low = lz_sub(low, margin);
+  high = lz_add(high, margin);
+  lz_value bin = lz_div(lz_mul(lz_sub(x, low), lz_int_like(x, bins)), lz_sub(high, low));
+  bin = lz_select(lz_and(lz_ge(x, low), lz_le(x, high)), lz_min(bin, lz_int_like(x, bins - 1)),
+                  lz_int_like(x, -1));
+  lz_value counts = lz_scatter(LZ_ADD, lz_zeros(call->graph, LZ_I64, LZ_SHAPE(bins)), lz_unsqueeze(bin, 1),
+                               lz_axis(0), lz_broadcast(lz_int_like(x, 1), lz_shape_of(x)));
+  return lz_convert(counts, call->dtype);
+}
+
 // clang-format off
 LZ_OP_FAMILY(statistics,
   {"var", "correction", var, LZ_KIND_INEXACT},
@@ -130,5 +154,6 @@ LZ_OP_FAMILY(statistics,
   {"linalg_vector_norm", "default", norm, LZ_KIND_INEXACT},
   {"norm", "Scalar ScalarOpt_dtype", norm, LZ_KIND_INEXACT, LZ_OP_FOREACH},
   {"norm", "ScalarOpt_dim ScalarOpt_dim_dtype", norm, LZ_KIND_INEXACT},
+  {"histc", "default", histc, LZ_KIND_INTEGER},
   {"renorm", "default", renorm, LZ_KIND_FLOAT})
 // clang-format on

@@ -120,3 +120,9 @@ def test_training_step_matches_cpu(make, dtype, tolerance):
             exact = train_step(model, inputs, "cpu", torch.float64)[name]
             error, allowed = distance(actual[name], exact), 2 * distance(want, exact)
         assert error < allowed, f"{name} differ by {error:.1e} of their norm"
+
+
+def test_a_mixture_of_experts_matches_cpu():
+    """Its grouped matmul has no float64 kernel on any device."""
+    make = text_model("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=4, **SIZES)
+    test_training_step_matches_cpu(make, torch.float32, 1e-4)

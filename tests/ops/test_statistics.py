@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from elementwise import assert_each_matches_cpu, assert_one_program
-from support.harness import assert_matches_cpu, assert_same_error, randn
+from support.harness import assert_matches_cpu, assert_same_error, no_fallback, randn
 from torch import inf
 
 VARIANCES = [
@@ -57,3 +57,16 @@ def test_order_is_an_input():
 def test_errors():
     assert_same_error(torch.var, randn(3, dtype=torch.int64))
     assert_same_error(torch.linalg.vector_norm, randn(0), inf)
+
+
+@pytest.mark.backends("executor", "xla")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint8], ids=str)
+def test_a_histogram_of_integers_is_that_of_their_floats(dtype):
+    """Mixture-of-experts layers count so on any device but the CPU, which has no such kernel."""
+    x = torch.tensor([[0, 1, 1, 3], [7, 7, 8, 4]], dtype=dtype)
+    for values, *options in ((x, 8, 0, 7), (x, 4), (x, 2, 2, 6), (x[0, 1:3], 3), (x[:0], 2, 0, 1)):
+        with no_fallback():
+            counts = values.to("xla").histc(*options).cpu()
+        assert counts.dtype == dtype and counts.tolist() == values.double().histc(*options).tolist()
+    with pytest.raises(RuntimeError, match="larger than min"):
+        x.to("xla").histc(2, 3, 1)
