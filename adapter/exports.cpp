@@ -34,16 +34,31 @@ export_capture(at::TensorList inputs, at::TensorList outputs) {
           program.tpu_refusal ? program.tpu_refusal : ""};
 }
 
+std::vector<at::Tensor> take_all(lz_status status, Outputs &outputs, c10::Device device) {
+  check(status);
+  std::vector<at::Tensor> results(outputs.count);
+  for (at::Tensor &result : results) result = outputs.take(device);
+  return results;
+}
+
 std::vector<at::Tensor> run_model(int64_t model, int64_t index, at::TensorList inputs) {
   const c10::Device device(kDeviceType, checked_index(index));
-  lz_outputs outputs = {};
-  const auto release = c10::make_scope_exit([&] { lz_outputs_release(&outputs); });
-  const lz_status status = lz_model_run(std::bit_cast<lz_model *>(model), core_tensors(inputs).data(),
-                                        static_cast<int>(inputs.size()), random_stream({}, device), &outputs);
-  std::vector<at::Tensor> results(outputs.count);
-  for (int i = 0; i < outputs.count; i++) results[i] = adopt_output(outputs.items[i], device);
-  check(status);
-  return results;
+  Outputs outputs;
+  follow_cuda_settings();
+  return take_all(lz_model_run(std::bit_cast<lz_model *>(model), core_tensors(inputs).data(),
+                               static_cast<int>(inputs.size()), random_stream({}, device), &outputs),
+                  outputs, device);
+}
+
+std::vector<at::Tensor> record_calls(const std::string &manifest, const std::string &calls, int64_t index,
+                                     at::TensorList arguments) {
+  const c10::Device device(kDeviceType, checked_index(index));
+  const lz_export_files files = {.manifest = {manifest.data(), manifest.size()},
+                                 .calls = {calls.data(), calls.size()}};
+  Outputs outputs;
+  return take_all(lz_capture_record_calls(&files, device.index(), core_tensors(arguments).data(),
+                                          static_cast<int>(arguments.size()), &outputs),
+                  outputs, device);
 }
 
 }  // namespace
@@ -51,6 +66,7 @@ std::vector<at::Tensor> run_model(int64_t model, int64_t index, at::TensorList i
 TORCH_LIBRARY_FRAGMENT(lazuli, ops) {
   ops.def("begin_export", [](int64_t index) { check(lz_capture_begin_export(checked_index(index))); });
   ops.def("export_capture", &export_capture);
+  ops.def("record_calls", &record_calls);
   ops.def("run_model", &run_model);
 }
 

@@ -549,14 +549,15 @@ LZ_API uint64_t lz_tensors_signature(const lz_tensor *tensors, int count);
 // ---- Exports ----
 //
 // An *export* is a folder that torch_xla.stablehlo has saved: a manifest, a StableHLO program, that
-// program's form for a TPU, and the weights. A *model* is an export that is ready to run on one device.
+// program's form for a TPU, the same work as a list of *calls* of operators, and the weights. A *model* is an
+// export that is ready to run on one device. A *dynamic* one takes inputs of any sizes within their bounds.
 
 // The newest format. This release reads every one up to it, and a later one is LZ_UNIMPLEMENTED.
-#define LZ_EXPORT_VERSION 1
+#define LZ_EXPORT_VERSION 2
 
 typedef struct lz_model lz_model;
 
-// An input or an output of a model.
+// An input or an output of a model, at the sizes of the examples with which it was exported.
 typedef struct lz_port {
   const char *name;
   bool is_updated;  // A run writes to this input.
@@ -564,16 +565,20 @@ typedef struct lz_port {
   int rank;
   int64_t bytes;
   int64_t sizes[LZ_MAX_RANK], strides[LZ_MAX_RANK];  // Row-major.
+  // What each size may be. They are equal unless it is dynamic, and INT64_MAX is no bound.
+  int64_t min_sizes[LZ_MAX_RANK], max_sizes[LZ_MAX_RANK];
 } lz_port;
 
-// Checks that the files are whole and belong together, compiles the program, and uploads the weights.
+// Checks that the files are whole and belong together, and uploads the weights. On XLA it also compiles a
+// model that is not dynamic.
 LZ_API LZ_MUST_USE lz_status lz_model_load(const char *folder, int device, lz_model **out_model);
 // Port `index`, or NULL after the last. It lasts as long as the model.
 LZ_API const lz_port *lz_model_input(const lz_model *model, int index);
 LZ_API const lz_port *lz_model_output(const lz_model *model, int index);
-// Takes tensors with the inputs' dtypes and sizes, and any strides, and gives a new contiguous one for each
-// output. It ends the step, and returns when the run is done. The model keeps the weights that it updates. A
-// run that fails, as on an index out of range, updates nothing. Only a model that draws needs a generator.
+// Takes tensors with the inputs' dtypes, sizes that they allow, and any strides, and gives a new contiguous
+// one for each output. It ends the step, and returns when the run is done. The model keeps the weights that
+// it updates. A run that fails, as on an index out of range, updates nothing. Only a model that draws needs a
+// generator.
 LZ_API LZ_MUST_USE lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count,
                                           lz_generator *generator, lz_outputs *out_outputs);
 LZ_API void lz_model_release(lz_model *model);
@@ -586,6 +591,8 @@ typedef struct lz_bytes {
 typedef struct lz_export_files {
   lz_bytes manifest, program, weights;
   lz_bytes tpu_program;  // May be NULL, since only a TPU needs it.
+  lz_bytes
+      calls;  // May be NULL unless the export is dynamic. It then runs on XLA, not the CPU's tuned kernels.
 } lz_export_files;
 
 // Reads and checks an export. Needs no plugin.
@@ -594,6 +601,12 @@ LZ_API LZ_MUST_USE lz_status lz_export_read(const char *folder, lz_export_files 
 LZ_API void lz_export_files_release(lz_export_files *files);
 // As lz_model_load, from memory. It is done with the files when it returns.
 LZ_API LZ_MUST_USE lz_status lz_model_create(const lz_export_files *files, int device, lz_model **out_model);
+
+// Records an export's calls in a capture, from its manifest and calls alone. `arguments` are the weights and
+// then the inputs. Gives what lz_model_run would.
+LZ_API LZ_MUST_USE lz_status lz_capture_record_calls(const lz_export_files *files, int device,
+                                                     const lz_tensor *arguments, int count,
+                                                     lz_outputs *out_outputs);
 
 // What only a run can know, such as an index out of range.
 typedef struct lz_export_check {

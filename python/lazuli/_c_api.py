@@ -88,7 +88,7 @@ class Collective(ctypes.Structure):
     )
 
 
-ExportFiles = Bytes * 4
+ExportFiles = Bytes * 5
 
 _TEXT, _INTS, _OUT_ADDRESS = ctypes.c_char_p, ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_void_p)
 # The argument types of the functions that return a status.

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import lazuli.runtime
-from lazuli.export import bytecode, calls, files, models, saving, tracing
+from lazuli.export import bytecode, convention, files, models, saving, tracing
 
 _METHOD = "forward"
 
@@ -31,19 +31,20 @@ class StableHLOExportOptions:
 
 
 class StableHLOGraphModule:
-    """An export. It is called like the model, and compiles at its first call on each device."""
+    """An export. It is called like the model, and is loaded on each device at its first call there."""
 
     def __init__(self, bundle: files.Files, out_spec: pytree.TreeSpec | None = None) -> None:
         self._files = bundle
-        self._convention = calls.Convention(bundle.described(), out_spec)
+        self._convention = convention.Convention(bundle.described(), out_spec)
         self._models: dict[int, models.Model] = {}
         self._compiling = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes tensors on any device, and returns them on xla, outside autograd."""
         inputs = self._convention.flatten(args, kwargs)
-        indices = (tensor.get_device() for tensor in inputs if tensor.device.type == "xla")
-        index = next(indices, lazuli.runtime.current_device())
+        indices = (tensor.get_device() for tensor in inputs if tensor.is_xla)
+        if (index := next(indices, None)) is None:
+            index = lazuli.runtime.current_device()
         with self._compiling:
             if index not in self._models:
                 self._models[index] = models.Model(self._files, index)
@@ -53,7 +54,13 @@ class StableHLOGraphModule:
         _check_method(method_name)
         return self(*args)
 
+    def with_shapes_of(self, /, *args: Any, **kwargs: Any) -> "StableHLOGraphModule":
+        """The export for arguments with just these shapes, and so with a StableHLO program for them."""
+        bundle = tracing.fix_sizes(self._files, self._convention.flatten(args, kwargs))
+        return StableHLOGraphModule(bundle, self._convention.out_spec)
+
     def get_stablehlo_text(self, method_name: str | None = None) -> str:
+        """The program's sizes are fixed. For a dynamic export they are those of its examples."""
         _check_method(method_name)
         return self._files.program.decode()
 
@@ -92,13 +99,17 @@ def _check_options(options: StableHLOExportOptions) -> None:
 
 
 def _check_overrides(
-    options: StableHLOExportOptions, convention: calls.Convention, trace: tracing.Trace
+    options: StableHLOExportOptions, module: StableHLOGraphModule, trace: files.Trace
 ) -> None:
     if options.override_tracing_arguments is None:
         return
-    tensors = convention.flatten(options.override_tracing_arguments, options.override_tracing_kwargs or {})
+    tensors = module._convention.flatten(
+        options.override_tracing_arguments, options.override_tracing_kwargs or {}
+    )
     for port, tensor in zip(trace.inputs, tensors, strict=True):
-        if (tensor.dtype, list(tensor.shape)) != (port.dtype, port.shape):
+        ends = zip(tensor.shape, port.bounds, strict=False)
+        is_within = all(least <= size <= (size if most is None else most) for size, (least, most) in ends)
+        if (tensor.dtype, tensor.dim()) != (port.dtype, len(port.shape)) or not is_within:
             raise ValueError(
                 f"{port.name} was exported as {port.dtype}{port.shape}, but override_tracing_arguments has "
                 f"{tensor.dtype}{list(tensor.shape)}"
@@ -114,9 +125,11 @@ def exported_program_to_stablehlo(
     options = options or StableHLOExportOptions()
     _check_options(options)
     trace, specs = tracing.trace(exported_model), exported_model.call_spec
-    bundle = files.encode(trace, calls.describe(trace, specs.in_spec, specs.out_spec), options.export_weights)
+    bundle = files.encode(
+        trace, convention.describe(trace, specs.in_spec, specs.out_spec), options.export_weights
+    )
     module = StableHLOGraphModule(bundle, specs.out_spec)
-    _check_overrides(options, module._convention, trace)
+    _check_overrides(options, module, trace)
     return module
 
 

@@ -1,21 +1,12 @@
-// The models of lazuli.h. A run is no part of a step: it ends the step, and runs by itself.
-#include <stdlib.h>
-#include <string.h>
+// The models of lazuli.h. One runs either as its StableHLO program, or by recording its calls as a step.
+#include "api/models.h"
 
+#include <stdlib.h>
+
+#include "api/capture.h"
 #include "api/tensors.h"
-#include "backends/xla/backend.h"
-#include "base/metrics.h"
 #include "export/folder.h"
 #include "export/verify.h"
-
-struct lz_model {
-  lz_manifest manifest;
-  lz_signature signature;
-  lz_device *device;
-  lz_compiled *compiled;
-  pthread_mutex_t mutex;  // Held for a run, which may replace weights.
-  lz_array **weights;
-};
 
 // ---- Loading ----
 
@@ -38,29 +29,20 @@ static lz_status check_runtime(void) {
   return lz_status_create(LZ_UNIMPLEMENTED, "an export cannot run under XLA_USE_BF16 or XLA_DOWNCAST_BF16");
 }
 
-static lz_status check_tpu_program(const lz_manifest *manifest, const lz_export_files *files) {
-  if (manifest->tpu_refusal)
-    return lz_status_create(LZ_UNIMPLEMENTED, "the export cannot run on a TPU: %s", manifest->tpu_refusal);
-  if (!manifest->tpu_program.file || files->tpu_program.data) return NULL;
-  return lz_status_create(LZ_INVALID_ARGUMENT, "the export lacks its program for a TPU, %s",
-                          manifest->tpu_program.file);
-}
-
-static lz_status compile(lz_model *model, const lz_export_files *files, lz_backend *backend) {
-  bool is_tpu = lz_client_is_tpu(lz_xla_client(backend)), has_form = model->manifest.tpu_program.file != NULL;
-  if (is_tpu) LZ_TRY(check_tpu_program(&model->manifest, files));
-  lz_bytes program = is_tpu && has_form ? files->tpu_program : files->program;
-  int64_t start_ns = lz_now_ns();
-  char *text = memcpy(lz_alloc(program.size + 1), program.data, program.size);
-  lz_prepared prepared = {0};
-  lz_status status = lz_xla_prepare_text(backend, text, model->signature.arguments.count, &prepared);
-  model->compiled = lz_cache_adopt(model->device->cache, backend, prepared);
-  free(text);
-  if (!status) lz_metric_add_time_since("CompileTime", start_ns);
-  return lz_status_prefix(status,
-                          is_tpu && !has_form
-                              ? "the export did not compile, and has no form for a TPU until it is made again"
-                              : "the export did not compile");
+static lz_status load_calls(lz_model *model, const lz_export_files *files, int device) {
+  const lz_manifest *manifest = &model->manifest;
+  if (!files->calls.data)
+    return lz_status_create(LZ_INVALID_ARGUMENT, "the export is dynamic, but lacks %s", manifest->calls.file);
+  LZ_TRY(lz_replay_init(&model->replay, files->calls, manifest));
+  model->arguments = lz_alloc((size_t)(manifest->weights.count + manifest->inputs.count) * sizeof(lz_tensor));
+  for (int i = 0; i < manifest->weights.count; i++) {
+    const lz_port *port = &manifest->weights.items[i].port;
+    lz_tensor *weight = &model->arguments[i];
+    *weight = (lz_tensor){NULL, port->dtype, port->rank, port->sizes, port->strides};
+    LZ_TRY(lz_storage_create(device, port->bytes, &weight->storage));
+    LZ_TRY(lz_tensor_upload(weight, manifest->weights.items[i].data, port->strides));
+  }
+  return NULL;
 }
 
 // For verified files.
@@ -70,18 +52,10 @@ static lz_status prepare(lz_model *model, const lz_export_files *files, int devi
     return lz_status_create(LZ_INVALID_ARGUMENT, "the export was made without its weights, and cannot run");
   LZ_TRY(lz_runtime_device(device, &model->device));
   LZ_TRY(check_runtime());
-  lz_backend *backend = NULL;
-  LZ_TRY(lz_runtime_xla(&backend));
-  model->signature = lz_manifest_signature(&model->manifest);
-  LZ_TRY(compile(model, files, backend));
-
-  model->weights = lz_alloc((size_t)weights->count * sizeof(lz_array *));
-  for (int i = 0; i < weights->count; i++) {
-    LZ_TRY(lz_array_upload(backend, device, &weights->items[i].type, weights->items[i].data,
-                           &model->weights[i]));
-    weights->items[i].data = NULL;
-  }
-  return NULL;
+  bool has_calls = model->manifest.calls.file && files->calls.data;
+  if (model->manifest.is_dynamic || (has_calls && !model->device->recording.backend->compile_is_slow))
+    return load_calls(model, files, device);
+  return lz_model_load_program(model, files);
 }
 
 static lz_model *new_model(void) {
@@ -120,6 +94,10 @@ void lz_model_release(lz_model *model) {
       lz_array_release(model->weights[i]);
     lz_compiled_release(model->compiled);
   }
+  for (int i = 0; model->arguments && i < model->manifest.weights.count; i++)
+    lz_storage_release(model->arguments[i].storage);
+  free(model->arguments);
+  lz_replay_release(&model->replay);
   pthread_mutex_destroy(&model->mutex);
   free(model->weights);
   lz_signature_release(&model->signature);
@@ -141,14 +119,6 @@ const lz_port *lz_model_output(const lz_model *model, int index) {
 
 // ---- Running ----
 
-typedef struct run {
-  lz_model *model;
-  const lz_tensor *inputs;
-  lz_generator stream;  // Where its draws start.
-  lz_storage **staged;  // By input, unless that has no elements.
-  lz_job *job;
-} run;
-
 // The program was traced as if each input had its own memory.
 static bool can_update(const lz_tensor *inputs, int count, int index) {
   for (int i = 0; i < count; i++) {
@@ -160,16 +130,21 @@ static bool can_update(const lz_tensor *inputs, int count, int index) {
   return lz_tensor_is_disjoint(&inputs[index]);
 }
 
-static lz_status check_inputs(const lz_model *model, const lz_tensor *inputs, int count) {
-  LZ_TRY(lz_check_tensors(model->device, inputs, count));
+static lz_status check_valid(lz_device *device, const lz_tensor *tensors, int count) {
+  lz_device_lock(device);
+  return lz_unlock_with(device, lz_check_tensors(device, tensors, count));
+}
+
+static lz_status check_inputs(const lz_manifest *manifest, lz_device *device, const lz_tensor *inputs,
+                              int count) {
+  if (count != manifest->inputs.count) {
+    return lz_status_create(LZ_INVALID_ARGUMENT, "the export takes %d inputs, but was given %d",
+                            manifest->inputs.count, count);
+  }
+  LZ_TRY(check_valid(device, inputs, count));
   for (int i = 0; i < count; i++) {
-    const lz_manifest_tensor *wanted = &model->manifest.inputs.items[i];
-    lz_shape shape = lz_tensor_shape(&inputs[i]);
-    if (inputs[i].dtype != wanted->type.dtype || !lz_shape_equal(&shape, &wanted->type.shape)) {
-      return lz_status_create(LZ_INVALID_ARGUMENT, "input %d (%s) was exported as %s%s, but is %s%s", i,
-                              wanted->port.name, lz_dtype_name(wanted->type.dtype),
-                              LZ_SHOW(wanted->type.shape), lz_dtype_name(inputs[i].dtype), LZ_SHOW(shape));
-    }
+    const lz_manifest_tensor *wanted = &manifest->inputs.items[i];
+    LZ_TRY(lz_port_check(&wanted->port, "input", i, &inputs[i]));
     if (wanted->port.is_updated && !can_update(inputs, count, i)) {
       return lz_status_create(
           LZ_INVALID_ARGUMENT,
@@ -180,101 +155,26 @@ static lz_status check_inputs(const lz_model *model, const lz_tensor *inputs, in
   return NULL;
 }
 
-static lz_status compute_inputs(run *self, lz_generator *generator) {
-  const lz_manifest *manifest = &self->model->manifest;
-  lz_device *device = self->model->device;
-  lz_device_lock(device);
-  lz_status status = check_inputs(self->model, self->inputs, manifest->inputs.count);
-  for (int i = 0; i < manifest->inputs.count && !status; i++) {
-    if (manifest->inputs.items[i].type.count) self->staged[i] = lz_tensor_stage(&self->inputs[i]);
-  }
-  if (!status && manifest->draw_count) {
-    self->stream = *generator;
-    generator->offset += manifest->draw_count;
-  }
-  LZ_TRY(lz_unlock_with(device, status));
-  LZ_TRY(lz_device_cut(device));
-  return lz_device_wait(device->recording.device);
-}
-
-static lz_status set_input(run *self, int input, int place) {
-  const lz_model *model = self->model;
-  if (self->staged[input]) {
-    LZ_TRY(lz_array_tell(self->staged[input]->base.array));
-    lz_job_set_array(self->job, place, self->staged[input]->base.array);
-    return NULL;
-  }
-  lz_array *empty = NULL;
-  LZ_TRY(lz_array_upload(model->compiled->backend, self->job->device,
-                         &model->signature.arguments.items[place], "", &empty));
-  lz_job_set_array(self->job, place, empty);
-  lz_array_release(empty);
-  return NULL;
-}
-
-static lz_status create_job(run *self) {
-  const lz_model *model = self->model;
-  const lz_manifest *manifest = &model->manifest;
-  const lz_signature *signature = &model->signature;
-  model->compiled->references++;
-  lz_job *job = self->job =
-      lz_job_create(model->compiled, model->device->recording.device, &(lz_device_assignment){0},
-                    signature->arguments.count, signature->results.count);
-  for (int i = 0; i < signature->results.count; i++) lz_job_promise(job, i, &signature->results.items[i]);
-  int place = 0;
-  for (; place < manifest->weights.count; place++) lz_job_set_array(job, place, model->weights[place]);
-  for (int i = 0; i < manifest->inputs.count; i++) LZ_TRY(set_input(self, i, place++));
-  if (manifest->draw_count) {
-    lz_job_set_number(job, place, LZ_U64, (lz_bits){{self->stream.seed}});
-    lz_job_set_number(job, place + 1, LZ_U64, (lz_bits){{self->stream.offset}});
-  }
-  job->flags_output = signature->results.count - 1;
-  job->check_count = manifest->checks.count;
-  job->checks = lz_alloc((size_t)job->check_count * sizeof(lz_check));
-  for (int i = 0; i < job->check_count; i++) {
-    const lz_manifest_check *check = &manifest->checks.items[i];
-    job->checks[i] = (lz_check){.message = check->message, .code = check->code, .previous = i};
-  }
-  return NULL;
-}
-
-// Under the device's lock.
-static void write_result(const run *self, int place, const lz_tensor *tensor) {
-  lz_array *array = self->job->outputs[place].array;
-  if (array->type.count && lz_tensor_is_contiguous(tensor) && !tensor->conjugated && !tensor->negated) {
-    lz_tensor_write_array(tensor, array);
-  } else if (array->type.count) {
-    lz_tensor_write(tensor, lz_graph_input(&self->model->device->recording.graph, array));
-  }
-}
-
-static lz_status publish(run *self, lz_outputs *outputs) {
-  lz_model *model = self->model;
-  const lz_manifest *manifest = &model->manifest;
-  lz_device_lock(model->device);
-  // Another thread may have shrunk a storage meanwhile.
-  lz_status status = lz_check_tensors(model->device, self->inputs, manifest->inputs.count);
-  if (status) return lz_unlock_with(model->device, status);
-  int place = 0;
-  for (; place < manifest->outputs.count; place++) {
-    const lz_port *port = lz_model_output(model, place);
-    lz_output output = {lz_storage_new(&model->device->recording, port->bytes), port->dtype, port->rank,
-                        port->bytes};
-    memcpy(output.sizes, port->sizes, sizeof(output.sizes));
-    memcpy(output.strides, port->strides, sizeof(output.strides));
-    LZ_PUSH(*outputs, output);
-    lz_tensor tensor = lz_output_tensor(&output);
-    write_result(self, place, &tensor);
-  }
-  for (int i = 0; i < manifest->weights.count; i++) {
-    if (!manifest->weights.items[i].port.is_updated) continue;
-    lz_array_release(model->weights[i]);
-    model->weights[i] = lz_array_retain(self->job->outputs[place++].array);
-  }
-  for (int i = 0; i < manifest->inputs.count; i++) {
-    if (manifest->inputs.items[i].port.is_updated) write_result(self, place++, &self->inputs[i]);
-  }
-  return lz_unlock_with(model->device, NULL);
+// The device's earlier work is done first, so that an error that the run returns is its own.
+static lz_status run_calls(lz_model *model, const lz_tensor *inputs, lz_generator *generator,
+                           lz_outputs *outputs) {
+  lz_device *device = model->device;
+  int index = device->recording.device;
+  LZ_TRY(lz_device_cut_to_wait(device));
+  LZ_TRY(lz_device_wait(index));
+  pthread_mutex_lock(&model->mutex);
+  for (int i = 0; i < model->manifest.inputs.count; i++)
+    model->arguments[model->manifest.weights.count + i] = inputs[i];
+  lz_grouping grouping = lz_thread_grouping();
+  lz_thread_set_grouping(LZ_GROUPED);
+  lz_status status = lz_replay_record(&model->replay, index, model->arguments, generator, outputs);
+  // Also after a failure, or the checks that were recorded would fail a later step.
+  lz_status ended = lz_device_cut_to_wait(device);
+  if (!ended) ended = lz_device_wait(index);
+  lz_thread_set_grouping(grouping);
+  pthread_mutex_unlock(&model->mutex);
+  if (status) lz_status_release(ended);
+  return status ? status : ended;
 }
 
 lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_generator *generator,
@@ -283,22 +183,38 @@ lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_g
   lz_device *device = NULL;
   LZ_TRY(lz_runtime_device(model->device->recording.device, &device));  // Fails in a forked child.
   LZ_TRY(check_runtime());
-  if (count != model->manifest.inputs.count) {
-    return lz_status_create(LZ_INVALID_ARGUMENT, "the export takes %d inputs, but was given %d",
-                            model->manifest.inputs.count, count);
-  }
   if (model->manifest.draw_count && !generator)
     return lz_status_create(LZ_INVALID_ARGUMENT, "the export draws random numbers, so it needs a generator");
-  run self = {model, inputs, .staged = lz_alloc((size_t)count * sizeof(lz_storage *))};
-  lz_status status = compute_inputs(&self, generator);
-  pthread_mutex_lock(&model->mutex);
-  if (!status) status = create_job(&self);
-  if (!status) status = lz_job_run(self.job);
-  if (!status) status = publish(&self, out_outputs);
-  pthread_mutex_unlock(&model->mutex);
-  lz_job_release(self.job);
-  for (int i = 0; i < count; i++) lz_storage_release(self.staged[i]);
-  free((void *)self.staged);
+  LZ_TRY(check_inputs(&model->manifest, device, inputs, count));
+  lz_status status = model->compiled ? lz_model_run_program(model, inputs, generator, out_outputs)
+                                     : run_calls(model, inputs, generator, out_outputs);
   while (status && out_outputs->count) lz_storage_release(out_outputs->items[--out_outputs->count].storage);
+  return status;
+}
+
+// ---- In a capture ----
+
+static lz_status check_arguments(const lz_manifest *manifest, const lz_tensor *arguments, int count) {
+  int weight_count = manifest->weights.count;
+  if (!lz_capture_generator() || !manifest->calls.file || count < weight_count)
+    return lz_status_create(LZ_INVALID_ARGUMENT,
+                            "this needs a capture, an export with calls, and its weights");
+  LZ_TRY(check_valid(lz_capture_device(), arguments, weight_count));
+  for (int i = 0; i < weight_count; i++)
+    LZ_TRY(lz_port_check(&manifest->weights.items[i].port, "weight", i, &arguments[i]));
+  return check_inputs(manifest, lz_capture_device(), arguments + weight_count, count - weight_count);
+}
+
+lz_status lz_capture_record_calls(const lz_export_files *files, int device, const lz_tensor *arguments,
+                                  int count, lz_outputs *out_outputs) {
+  out_outputs->count = 0;
+  lz_manifest manifest = {0};
+  lz_replay replay = {0};
+  lz_status status = lz_manifest_parse(files->manifest, &manifest);
+  if (!status) status = check_arguments(&manifest, arguments, count);
+  if (!status) status = lz_replay_init(&replay, files->calls, &manifest);
+  if (!status) status = lz_replay_record(&replay, device, arguments, lz_capture_generator(), out_outputs);
+  lz_replay_release(&replay);
+  lz_manifest_release(&manifest);
   return status;
 }

@@ -48,6 +48,8 @@ static lz_status read_files(int folder, bool is_last_attempt, lz_export_files *f
   if (for_tpu && !(is_last_attempt && faccessat(folder, for_tpu, F_OK, 0) != 0))
     LZ_TRY(read_file(folder, for_tpu, INT32_MAX, &files->tpu_program));
   LZ_TRY(read_file(folder, manifest->program.file, INT32_MAX, &files->program));
+  if (manifest->calls.file)
+    LZ_TRY(read_file(folder, manifest->calls.file, LZ_JSON_MOST_BYTES, &files->calls));
   return manifest->weights_file ? read_file(folder, manifest->weights_file, INT64_MAX, &files->weights)
                                 : NULL;
 }
@@ -63,6 +65,7 @@ void lz_folder_release(lz_export_files *files) {
   release_bytes(&files->program);
   release_bytes(&files->weights);
   release_bytes(&files->tpu_program);
+  release_bytes(&files->calls);
 }
 
 lz_status lz_folder_read(const char *path, lz_export_files *out_files, lz_manifest *out_manifest) {

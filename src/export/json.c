@@ -1,5 +1,6 @@
 #include "export/json.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { kMostDepth = 32, kMostDigits = 18 };
@@ -44,9 +45,13 @@ static bool parse_number(parser *self, lz_json *value) {
     if (!take(self, "-")) take(self, "+");
     if (!skip_digits(self)) return false;
   }
-  bool is_count = !is_negative && count <= kMostDigits && self->at == digits + count;
-  value->kind = is_count ? LZ_JSON_COUNT : LZ_JSON_NUMBER;
-  for (size_t i = 0; is_count && i < count; i++) value->number = value->number * 10 + (digits[i] - '0');
+  bool fits = self->at == digits + count;
+  for (size_t i = 0; fits && i < count; i++) {
+    int digit = is_negative ? '0' - digits[i] : digits[i] - '0';
+    fits = !__builtin_mul_overflow(value->number, 10, &value->number) &&
+           !__builtin_add_overflow(value->number, digit, &value->number);
+  }
+  value->kind = !fits ? LZ_JSON_NUMBER : is_negative || count > kMostDigits ? LZ_JSON_INTEGER : LZ_JSON_COUNT;
   return true;
 }
 
@@ -164,4 +169,11 @@ const lz_json *lz_json_get(const lz_json *object, const char *key) {
     if (entry->key && strcmp(entry->key, key) == 0) found = entry;
   }
   return found;
+}
+
+lz_status lz_json_in_entry(lz_status status, const char *key, int index) {
+  if (!status) return NULL;
+  char place[32];
+  snprintf(place, sizeof(place), "%s[%d]", key, index);
+  return lz_status_prefix(status, place);
 }

@@ -1,7 +1,6 @@
 #include "export/manifest.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,12 +41,6 @@ static lz_status get_entries(const lz_json *object, const char *key, const lz_js
   return list->kind == LZ_JSON_ARRAY ? NULL : expected(key, "a list");
 }
 
-static lz_status in_entry(lz_status status, const char *key, int index) {
-  char place[32];
-  snprintf(place, sizeof(place), "%s[%d]", key, index);
-  return lz_status_prefix(status, place);
-}
-
 bool lz_shape_from_json(const lz_json *sizes, lz_shape *out_shape) {
   if (sizes->kind != LZ_JSON_ARRAY || sizes->number > LZ_MAX_RANK) return false;
   *out_shape = (lz_shape){0};
@@ -60,13 +53,64 @@ bool lz_shape_from_json(const lz_json *sizes, lz_shape *out_shape) {
   return count <= kMostElements;
 }
 
+bool lz_dtype_from_json(const lz_json *name, lz_dtype *out_dtype) {
+  for (lz_dtype dtype = 0; name->string && dtype < LZ_DTYPE_COUNT; dtype++) {
+    *out_dtype = dtype;
+    if (strcmp(lz_dtype_name(dtype), name->string) == 0) return true;
+  }
+  return false;
+}
+
+// A null is no upper bound.
+static lz_status parse_bounds(const lz_json *bounds, lz_port *port) {
+  memcpy(port->min_sizes, port->sizes, sizeof(port->sizes));
+  memcpy(port->max_sizes, port->sizes, sizeof(port->sizes));
+  if (bounds->kind == LZ_JSON_ABSENT) return NULL;
+  bool fits = bounds->kind == LZ_JSON_ARRAY && bounds->number == port->rank;
+  int dim = 0;
+  for (const lz_json *pair = bounds->first; fits && pair; pair = pair->next, dim++) {
+    fits = pair->kind == LZ_JSON_ARRAY && pair->number == 2;
+    if (!fits) break;
+    const lz_json *least = pair->first, *most = least->next;
+    port->min_sizes[dim] = least->number;
+    port->max_sizes[dim] = most->kind == LZ_JSON_NULL ? INT64_MAX : most->number;
+    fits = least->kind == LZ_JSON_COUNT && (most->kind == LZ_JSON_COUNT || most->kind == LZ_JSON_NULL) &&
+           port->min_sizes[dim] <= port->sizes[dim] && port->sizes[dim] <= port->max_sizes[dim];
+  }
+  return fits ? NULL : expected("bounds", "a least and a greatest size around each of \"shape\"");
+}
+
+static bool is_dynamic(const lz_port *port) {
+  return memcmp(port->min_sizes, port->max_sizes, sizeof(port->sizes)) != 0;
+}
+
+lz_status lz_port_check(const lz_port *port, const char *role, int index, const lz_tensor *tensor) {
+  bool fits = tensor->dtype == port->dtype && tensor->rank == port->rank;
+  for (int dim = 0; fits && dim < port->rank; dim++) {
+    int64_t size = tensor->sizes[dim], least = port->min_sizes[dim], most = port->max_sizes[dim];
+    fits = size >= least && size <= most;
+    if (fits || !is_dynamic(port)) continue;
+    return lz_status_create(LZ_INVALID_ARGUMENT,
+                            "dimension %d of %s %d (%s) must be %s%" PRId64 ", but is %" PRId64, dim, role,
+                            index, port->name,
+                            least == most  ? ""
+                            : size < least ? "at least "
+                                           : "at most ",
+                            size < least ? least : most, size);
+  }
+  if (fits) return NULL;
+  return lz_status_create(LZ_INVALID_ARGUMENT, "%s %d (%s) was exported as %s%s, but is %s%s", role, index,
+                          port->name, lz_dtype_name(port->dtype),
+                          LZ_SHOW(lz_shape_from(port->sizes, port->rank)), lz_dtype_name(tensor->dtype),
+                          LZ_SHOW(lz_tensor_shape(tensor)));
+}
+
 static lz_status parse_tensor(const lz_json *entry, bool has_crc32, lz_manifest_tensor *out_tensor) {
-  const char *name = NULL, *dtype_name = NULL;
+  const char *name = NULL;
   LZ_TRY(get_string(entry, "name", &name));
-  LZ_TRY(get_string(entry, "dtype", &dtype_name));
   lz_dtype dtype = 0;
-  while (dtype < LZ_DTYPE_COUNT && strcmp(lz_dtype_name(dtype), dtype_name) != 0) dtype++;
-  if (dtype == LZ_DTYPE_COUNT) return expected("dtype", "one of PyTorch's, such as \"float32\"");
+  if (!lz_dtype_from_json(lz_json_get(entry, "dtype"), &dtype))
+    return expected("dtype", "one of PyTorch's, such as \"float32\"");
   lz_shape shape;
   if (!lz_shape_from_json(lz_json_get(entry, "shape"), &shape))
     return expected("shape", "a list of up to 16 sizes, whose product is at most 2^48");
@@ -79,6 +123,7 @@ static lz_status parse_tensor(const lz_json *entry, bool has_crc32, lz_manifest_
       (lz_manifest_tensor){{name, is_updated->number != 0, dtype, shape.rank, lz_type_bytes(&type)}, type};
   memcpy(out_tensor->port.sizes, shape.dims, sizeof(shape.dims));
   lz_contiguous_strides(&shape, out_tensor->port.strides);
+  LZ_TRY(parse_bounds(lz_json_get(entry, "bounds"), &out_tensor->port));
   return has_crc32 ? get_crc32(entry, "crc32", &out_tensor->crc32) : NULL;
 }
 
@@ -88,7 +133,7 @@ static lz_status parse_tensors(const lz_json *root, const char *key, bool has_cr
   LZ_TRY(get_entries(root, key, &entry));
   for (; entry; entry = entry->next) {
     lz_manifest_tensor tensor = {0};
-    LZ_TRY(in_entry(parse_tensor(entry, has_crc32, &tensor), key, out_tensors->count));
+    LZ_TRY(lz_json_in_entry(parse_tensor(entry, has_crc32, &tensor), key, out_tensors->count));
     LZ_PUSH(*out_tensors, tensor);
   }
   return NULL;
@@ -106,13 +151,13 @@ static lz_status parse_checks(const lz_json *root, lz_manifest *manifest) {
   LZ_TRY(get_entries(root, "checks", &entry));
   for (; entry; entry = entry->next) {
     lz_manifest_check check = {0};
-    LZ_TRY(in_entry(parse_check(entry, &check), "checks", manifest->checks.count));
+    LZ_TRY(lz_json_in_entry(parse_check(entry, &check), "checks", manifest->checks.count));
     LZ_PUSH(manifest->checks, check);
   }
   return NULL;
 }
 
-static lz_status parse_program(const lz_json *object, lz_manifest_program *out_program) {
+static lz_status parse_program(const lz_json *object, lz_manifest_file *out_program) {
   LZ_TRY(get_file(object, "program_file", &out_program->file));
   LZ_TRY(get_count(object, "program_bytes", &out_program->bytes));
   return get_crc32(object, "program_crc32", &out_program->crc32);
@@ -123,6 +168,15 @@ static lz_status parse_tpu(const lz_json *object, lz_manifest *manifest) {
   return lz_json_get(object, "refusal")->kind == LZ_JSON_ABSENT
              ? parse_program(object, &manifest->tpu_program)
              : get_string(object, "refusal", &manifest->tpu_refusal);
+}
+
+static lz_status parse_calls(const lz_json *root, lz_manifest *manifest) {
+  for (int i = 0; i < manifest->inputs.count; i++)
+    manifest->is_dynamic |= is_dynamic(&manifest->inputs.items[i].port);
+  if (!manifest->is_dynamic && lz_json_get(root, "calls_file")->kind == LZ_JSON_ABSENT) return NULL;
+  LZ_TRY(get_file(root, "calls_file", &manifest->calls.file));
+  LZ_TRY(get_count(root, "calls_bytes", &manifest->calls.bytes));
+  return get_crc32(root, "calls_crc32", &manifest->calls.crc32);
 }
 
 // First of all, since another version may have changed anything else.
@@ -150,6 +204,7 @@ static lz_status parse(lz_bytes text, lz_manifest *manifest) {
   LZ_TRY(parse_tensors(root, "weights", manifest->weights_file != NULL, &manifest->weights));
   LZ_TRY(parse_tensors(root, "inputs", false, &manifest->inputs));
   LZ_TRY(parse_tensors(root, "outputs", false, &manifest->outputs));
+  LZ_TRY(parse_calls(root, manifest));
   int64_t draw_count = 0;
   LZ_TRY(get_count(root, "random_draws", &draw_count));
   manifest->draw_count = (uint64_t)draw_count;

@@ -38,17 +38,21 @@ static bool has_signature(lz_bytes program, const lz_manifest *manifest) {
   return matches;
 }
 
-static lz_status verify_program(lz_bytes program, const lz_manifest_program *described,
-                                const lz_manifest *manifest) {
-  if (program.size != (uint64_t)described->bytes) {
+static lz_status verify_whole(lz_bytes file, const lz_manifest_file *described) {
+  if (file.size != (uint64_t)described->bytes) {
     return lz_status_create(LZ_INVALID_ARGUMENT,
                             "it has %zu bytes, but the manifest says %" PRId64
                             ": it is cut short, or was changed",
-                            program.size, described->bytes);
+                            file.size, described->bytes);
   }
-  if (lz_crc32(program) != described->crc32)
-    return lz_status_create(LZ_INVALID_ARGUMENT,
-                            "it fails its checksum: it is damaged, or from another export");
+  if (lz_crc32(file) == described->crc32) return NULL;
+  return lz_status_create(LZ_INVALID_ARGUMENT,
+                          "it fails its checksum: it is damaged, or from another export");
+}
+
+static lz_status verify_program(lz_bytes program, const lz_manifest_file *described,
+                                const lz_manifest *manifest) {
+  LZ_TRY(verify_whole(program, described));
   if (!has_signature(program, manifest))
     return lz_status_create(LZ_INVALID_ARGUMENT, "its arguments or results are not those of the manifest");
   // A custom call would reach the tuned kernels, which trust their callers. An escape could spell one.
@@ -60,10 +64,12 @@ static lz_status verify_program(lz_bytes program, const lz_manifest_program *des
 }
 
 lz_status lz_export_verify(const lz_export_files *files, lz_manifest *manifest) {
-  const lz_manifest_program *plain = &manifest->program, *for_tpu = &manifest->tpu_program;
+  const lz_manifest_file *plain = &manifest->program, *for_tpu = &manifest->tpu_program;
   LZ_TRY(lz_status_prefix(verify_program(files->program, plain, manifest), plain->file));
   if (for_tpu->file && files->tpu_program.data)
     LZ_TRY(lz_status_prefix(verify_program(files->tpu_program, for_tpu, manifest), for_tpu->file));
+  if (manifest->calls.file && files->calls.data)
+    LZ_TRY(lz_status_prefix(verify_whole(files->calls, &manifest->calls), manifest->calls.file));
   if (!manifest->weights_file) return NULL;
   return lz_status_prefix(lz_weights_locate(files->weights, &manifest->weights), manifest->weights_file);
 }

@@ -245,12 +245,6 @@ def test_what_one_program_cannot_do_is_refused(name, tmp_path):
     assert (pending * 2).tolist() == [4, 4]
 
 
-def test_dynamic_shapes_are_refused():
-    exported = torch.export.export(nn.ReLU(), (randn(4),), dynamic_shapes=({0: torch.export.Dim("n")},))
-    with pytest.raises(NotImplementedError, match="dynamic shapes are not implemented"):
-        exported_program_to_stablehlo(exported)
-
-
 def test_options(tmp_path):
     model, x = nn.Linear(2, 2), randn(2)
     exported = torch.export.export(model, (x,))

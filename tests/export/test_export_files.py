@@ -149,7 +149,7 @@ def test_a_save_replaces_an_export_and_nothing_else(old_and_new, tmp_path):
     old.save(tmp_path)
     new.save(tmp_path)
     assert StableHLOGraphModule.load(tmp_path)._files == new._files
-    assert len(contents(tmp_path)) == 4 and contents(tmp_path)["notes.txt"] == b"mine"
+    assert len(contents(tmp_path)) == 5 and contents(tmp_path)["notes.txt"] == b"mine"
 
     (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     before = contents(tmp_path)
@@ -199,7 +199,7 @@ for folder in map(Path, sys.argv[2:]):
 def test_a_kill_at_any_point_of_a_save_leaves_the_old_export_or_the_new(old_and_new, tmp_path):
     old, new = old_and_new
     new.save(tmp_path / "new")
-    folders = [tmp_path / str(point) for point in range(20)]
+    folders = [tmp_path / str(point) for point in range(24)]
     for folder in folders:
         old.save(folder)
     command = [sys.executable, "-c", KILLED_SAVES, tmp_path / "new", *folders]
@@ -216,4 +216,4 @@ def test_saves_at_once_leave_one_whole_export(old_and_new, tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda module: module.save(tmp_path), old_and_new * 10))
     assert StableHLOGraphModule.load(tmp_path)._files in [module._files for module in old_and_new]
-    assert len(contents(tmp_path)) == 3
+    assert len(contents(tmp_path)) == 4

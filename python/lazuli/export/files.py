@@ -4,25 +4,60 @@ import hashlib
 import json
 import re
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazuli.export.tracing import Port, Trace
-
 FORMAT = "lazuli-export"
-VERSION = 1  # LZ_EXPORT_VERSION
+VERSION = 2  # LZ_EXPORT_VERSION
 MANIFEST = "manifest.json"
 # Named for their contents, so that a new export never overwrites a file that the old manifest needs.
-NAMED_FILE = re.compile(r"program-[0-9a-f]{12}\.mlir|weights-[0-9a-f]{12}\.safetensors")
+NAMED_FILE = re.compile(
+    r"program-[0-9a-f]{12}\.mlir|calls-[0-9a-f]{12}\.json|weights-[0-9a-f]{12}\.safetensors"
+)
+
+
+@dataclass
+class Port:
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+    is_updated: bool = False
+    bounds: list[tuple[int, int | None]] = field(default_factory=list)  # The least and the greatest sizes.
+
+
+class Program(NamedTuple):
+    text: str
+    tpu_text: str
+    tpu_refusal: str  # Why that is empty, if it is.
+    random_draws: int
+    checks: list[tuple[str, bool]]  # The message, and whether it is about an index.
+
+
+@dataclass
+class Trace:
+    program: Program
+    weights: list[Port]
+    values: list[Tensor]  # Of the weights.
+    inputs: list[Port]
+    outputs: list[Port]
+    # The leaves of a call: a Port for each tensor, and the constant for anything else.
+    arguments: list[Any]
+    results: list[Any]
+    calls: bytes = b""
 
 
 class Files(NamedTuple):
+    """lz_export_files."""
+
     manifest: bytes
     program: bytes
     weights: bytes
     tpu_program: bytes
+    calls: bytes
 
     def described(self) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads(self.manifest.decode("utf-8-sig", errors="replace"))
@@ -31,12 +66,39 @@ class Files(NamedTuple):
     def without_weights(self) -> "Files":
         return self._replace(manifest=_dump({**self.described(), "weights_file": None}), weights=b"")
 
+    def with_program(
+        self,
+        program: Program,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        is_updated: Sequence[bool],
+    ) -> "Files":
+        """For just these shapes. `is_updated` is about the weights and then the inputs."""
+        manifest = self.described() | _describe_program(program)
+        for entry, tensor in zip(manifest["inputs"] + manifest["outputs"], [*inputs, *outputs], strict=True):
+            entry["shape"] = list(tensor.shape)
+            entry.pop("bounds", None)
+        for entry, flag in zip(manifest["weights"] + manifest["inputs"], is_updated, strict=True):
+            entry.pop("is_updated", None)
+            entry |= {"is_updated": True} if flag else {}
+        return self._replace(
+            manifest=_dump(manifest), program=program.text.encode(), tpu_program=program.tpu_text.encode()
+        )
+
+
+def memory_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
 
 def _dump(manifest: dict[str, Any]) -> bytes:
-    """With a line for each tensor and check."""
+    """With a line for each tensor, check and call."""
 
     def show(value: Any) -> str:
-        if not isinstance(value, list) or not value:
+        if not isinstance(value, list) or not value or not isinstance(value[0], dict):
             return json.dumps(value)
         return "[\n" + ",\n".join(f"    {json.dumps(entry)}" for entry in value) + "\n  ]"
 
@@ -49,16 +111,37 @@ def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:12]
 
 
-def _describe_program(program: bytes) -> dict[str, Any]:
+def _describe_file(kind: str, suffix: str, contents: bytes) -> dict[str, Any]:
     return {
-        "program_file": f"program-{_digest(program)}.mlir",
-        "program_bytes": len(program),
-        "program_crc32": zlib.crc32(program),
+        f"{kind}_file": f"{kind}-{_digest(contents)}{suffix}",
+        f"{kind}_bytes": len(contents),
+        f"{kind}_crc32": zlib.crc32(contents),
     }
 
 
+def _describe_program(program: Program) -> dict[str, Any]:
+    plain, for_tpu = (
+        _describe_file("program", ".mlir", text.encode()) for text in (program.text, program.tpu_text)
+    )
+    return {
+        **plain,
+        "tpu": for_tpu if program.tpu_text else {"refusal": program.tpu_refusal},
+        "random_draws": program.random_draws,
+        "checks": [
+            {"kind": "index" if is_index else "value", "message": text} for text, is_index in program.checks
+        ],
+    }
+
+
+def encode_calls(calls: list[dict[str, Any]], outputs: list[int]) -> bytes:
+    is_wide = torch.get_default_dtype() == torch.float64
+    return _dump({"float64_by_default": is_wide, "calls": calls, "outputs": outputs})
+
+
 def _entry(port: Port) -> dict[str, Any]:
-    entry = {"name": port.name, "dtype": str(port.dtype).removeprefix("torch."), "shape": port.shape}
+    entry = {"name": port.name, "dtype": dtype_name(port.dtype), "shape": port.shape}
+    if any(least != most for least, most in port.bounds):
+        entry["bounds"] = port.bounds
     return {**entry, "is_updated": True} if port.is_updated else entry
 
 
@@ -83,7 +166,6 @@ def _pack(trace: Trace) -> tuple[bytes, list[int]]:
 
 
 def encode(trace: Trace, python: dict[str, Any], with_weights: bool) -> Files:
-    program, tpu_program = trace.text.encode(), trace.tpu_text.encode()
     entries = list(map(_entry, trace.weights))
     weights, checksums = _pack(trace) if with_weights else (b"", [])
     for entry, checksum in zip(entries, checksums, strict=with_weights):
@@ -91,16 +173,14 @@ def encode(trace: Trace, python: dict[str, Any], with_weights: bool) -> Files:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        **_describe_program(program),
-        "tpu": _describe_program(tpu_program) if tpu_program else {"refusal": trace.tpu_refusal},
+        **_describe_program(trace.program),
+        **(_describe_file("calls", ".json", trace.calls) if trace.calls else {}),
         "weights_file": f"weights-{_digest(weights)}.safetensors" if with_weights else None,
         "weights": entries,
         "inputs": list(map(_entry, trace.inputs)),
         "outputs": list(map(_entry, trace.outputs)),
-        "random_draws": trace.random_draws,
-        "checks": [
-            {"kind": "index" if is_index else "value", "message": text} for text, is_index in trace.checks
-        ],
         "python": python,
     }
-    return Files(_dump(manifest), program, weights, tpu_program)
+    return Files(
+        _dump(manifest), trace.program.text.encode(), weights, trace.program.tpu_text.encode(), trace.calls
+    )

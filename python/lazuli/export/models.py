@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from lazuli import _c_api, _native, runtime
-from lazuli.export.files import Files
-from lazuli.export.tracing import memory_of
+from lazuli.export.files import Files, memory_of
 
 
 def read(folder: Path) -> Files:
@@ -23,10 +22,6 @@ def read(folder: Path) -> Files:
         return Files(*((ctypes.c_char * f.size).from_address(f.data).raw if f.size else b"" for f in files))
     finally:
         _native.core().lz_export_files_release(files)
-
-
-def _is_xla(tensor: Tensor) -> bool:
-    return tensor.device.type == "xla"
 
 
 class Model:
@@ -44,13 +39,16 @@ class Model:
         """Inputs may be on any device."""
         updated = list(itertools.compress(inputs, self._is_updated))
         # The core checks those on xla, but gets a copy of each of the others.
-        memories = [memory_of(tensor) for tensor in inputs]
-        if any(not _is_xla(tensor) and memories.count(memory_of(tensor)) > 1 for tensor in updated):
+        memories = [memory_of(tensor) for tensor in inputs] if updated else []
+        if any(not tensor.is_xla and memories.count(memory_of(tensor)) > 1 for tensor in updated):
             raise RuntimeError("the export writes to an input that shares its memory with another")
-        moved = [t.detach() if _is_xla(t) else t.detach().to(self._device) for t in inputs]
-        outputs: list[Tensor] = _native.call("run_model", self._address.value, self._device.index, moved)
+        moved = [t if t.is_xla else t.detach().to(self._device) for t in inputs]
+        with torch._C._AutoDispatchBelowAutograd():
+            outputs: list[Tensor] = _native.call("run_model", self._address.value, self._device.index, moved)
+        if not updated:
+            return outputs
         for tensor, result in zip(updated, itertools.compress(moved, self._is_updated), strict=True):
-            if not _is_xla(tensor):
+            if not tensor.is_xla:
                 tensor.detach().copy_(result)
         torch.autograd.graph.increment_version(updated)
         return outputs

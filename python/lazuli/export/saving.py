@@ -47,6 +47,8 @@ def _replace(folder: Path, descriptor: int, files: Files) -> None:
     parts = {manifest["program_file"]: files.program}
     if files.tpu_program:  # It may be the same file.
         parts[manifest["tpu"]["program_file"]] = files.tpu_program
+    if files.calls:
+        parts[manifest["calls_file"]] = files.calls
     if manifest["weights_file"]:
         parts[manifest["weights_file"]] = files.weights
     try:

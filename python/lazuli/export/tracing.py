@@ -1,42 +1,26 @@
-"""Records an ExportedProgram in a capture, whose tensors have no values to bake into the program."""
+"""Runs an ExportedProgram twice without values: in a capture for its program, and on fakes for its calls."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from lazuli import _native, _replay, metrics, runtime
+from lazuli.export import files
+from lazuli.export.calls import Writer
+from lazuli.export.files import Files, Port, Program, Trace, memory_of
+from lazuli.export.sizes import Sizes, example_of, is_symbolic
 
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-
-
-@dataclass
-class Port:
-    name: str
-    dtype: torch.dtype
-    shape: list[int]
-    is_updated: bool = False
-
-
-@dataclass
-class Trace:
-    text: str
-    tpu_text: str
-    tpu_refusal: str  # Why that is empty, if it is.
-    weights: list[Port]
-    values: list[Tensor]  # Of the weights.
-    inputs: list[Port]
-    outputs: list[Port]
-    random_draws: int
-    checks: list[tuple[str, bool]]  # The message, and whether it is about an index.
-    # The leaves of a call: a Port for each tensor, and the constant for anything else.
-    arguments: list[Any]
-    results: list[Any]
 
 
 @dataclass
@@ -44,22 +28,23 @@ class _Source:
     """A tensor that the program takes."""
 
     port: Port
-    example: Tensor
+    example: Tensor  # With no symbolic size.
     is_weight: bool
     placeholders: list[fx.Node]
 
 
 def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"
+    return f"{tensor.dtype}{list(map(example_of, tensor.shape))}"
 
 
 class _Recorder(fx.Interpreter):
     """Runs a graph on the device, wherever it was traced."""
 
-    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+    def __init__(self, module: fx.GraphModule, device: torch.device, sizes: Sizes | None = None) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._device = device
+        self._sizes = sizes
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.aten._assert_tensor_metadata.default:
@@ -67,7 +52,7 @@ class _Recorder(fx.Interpreter):
         if isinstance(target, torch._ops.HigherOrderOperator):
             if target.__name__ != "wrap_with_set_grad_enabled":
                 raise NotImplementedError("control flow and other operators on subgraphs are not implemented")
-            return _Recorder(args[1], self._device).run(*args[2:])
+            return _Recorder(args[1], self._device, self._sizes).run(*args[2:])
         args, kwargs = pytree.tree_map_only(torch.device, lambda _: self._device, (args, dict(kwargs)))
         return target(*args, **kwargs)
 
@@ -76,6 +61,8 @@ class _Recorder(fx.Interpreter):
             result = super().run_node(node)
             if node.op == "call_function" and node.users:
                 _check_result(result, node.meta.get("val"))
+            if self._sizes:
+                self._sizes.check_still_dynamic()
         except Exception as error:
             reason = str(error)
             if "no values to read" in reason:
@@ -108,10 +95,6 @@ def _without_autocast(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions({}) if has_region else exported
 
 
-def memory_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _find_sources(exported: ExportedProgram) -> tuple[list[_Source], dict[fx.Node, Any], list[Any]]:
     """The weights and then the inputs; the other placeholders' constants; and the leaves of a call."""
     weights: dict[tuple[Any, ...], _Source] = {}
@@ -137,22 +120,28 @@ def _find_sources(exported: ExportedProgram) -> tuple[list[_Source], dict[fx.Nod
         elif spec.kind == InputKind.USER_INPUT and isinstance(spec.arg, ConstantArgument):
             constants[node] = spec.arg.value
             arguments.append(spec.arg.value)
-        elif isinstance(example, Tensor) and spec.kind == InputKind.USER_INPUT and _is_static(example):
+        elif isinstance(example, Tensor) and spec.kind == InputKind.USER_INPUT:
+            example = _at_example_sizes(example)
             inputs.append(
                 _Source(Port(node.name, example.dtype, list(example.shape)), example, False, [node])
             )
             arguments.append(inputs[-1].port)
-        elif isinstance(example, (Tensor, *torch.types.py_sym_types)):
+        elif isinstance(example, torch.types.py_sym_types):
             raise NotImplementedError(
-                f"cannot export {node.name}: dynamic shapes are not implemented. Export once for each shape."
+                f"cannot export {node.name}: only a tensor's sizes can be dynamic, not an argument that is a number"
             )
         else:
             raise NotImplementedError(f"cannot export {node.name}: it is neither a tensor nor a constant")
     return [*weights.values(), *inputs], constants, arguments
 
 
-def _is_static(tensor: Tensor) -> bool:
-    return all(type(size) is int for size in tensor.shape)
+def _at_example_sizes(fake: Tensor) -> Tensor:
+    shape, strides, offset = pytree.tree_map(
+        example_of, (list(fake.shape), fake.stride(), fake.storage_offset())
+    )
+    return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta").as_strided(
+        shape, strides, offset
+    )
 
 
 def _stand_in(example: Tensor, device: torch.device) -> Tensor:
@@ -209,30 +198,51 @@ def _check_no_fallback(earlier: dict[str, int]) -> None:
             raise RuntimeError(f"cannot export {name}: it is not lowered, and runs on the host")
 
 
-def trace(exported: ExportedProgram) -> Trace:
-    exported = _without_autocast(exported)
-    sources, known, arguments = _find_sources(exported)
+@contextlib.contextmanager
+def _capture() -> Iterator[torch.device]:
     device = torch.device("xla", runtime.current_device())
-    counters = metrics.counters()
     with (
         _replay.capture(device.index, for_export=True),
         torch.no_grad(),
         torch.autocast("xla", enabled=False),
     ):
+        yield device
+
+
+def _export_capture(stand_ins: list[Tensor], outputs: list[Tensor]) -> tuple[Program, list[bool]]:
+    """Also says which of the stand-ins were written."""
+    text, draws, is_updated, messages, is_index, tpu_text, tpu_refusal = _native.call(
+        "export_capture", stand_ins, outputs
+    )
+    return Program(text, tpu_text, tpu_refusal, draws, list(zip(messages, is_index, strict=True))), is_updated
+
+
+def _run(
+    exported: ExportedProgram,
+    recorder: _Recorder,
+    sources: Sequence[_Source],
+    tensors: Sequence[Tensor],
+    known: dict[fx.Node, Any],
+) -> list[Any]:
+    """Gives what the user gets, and adds the placeholders of the sources to `known`."""
+    for source, tensor in zip(sources, tensors, strict=True):
+        # A view, whose shape the model may change in place.
+        known |= dict.fromkeys(source.placeholders, tensor.detach())
+    values = recorder.run(initial_env=dict(known), enable_io_processing=False)
+    return _write_back(exported, values, known)
+
+
+def _trace_program(
+    exported: ExportedProgram, sources: Sequence[_Source], known: dict[fx.Node, Any]
+) -> tuple[Program, list[Any]]:
+    """At the examples' sizes. Also gives the results, and marks the sources that are updated."""
+    counters = metrics.counters()
+    with _capture() as device:
         stand_ins = [_stand_in(source.example, device) for source in sources]
         _native.call("declare_inputs", stand_ins)
-        for source, stand_in in zip(sources, stand_ins, strict=True):
-            # A view, whose shape the model may change in place.
-            known |= dict.fromkeys(source.placeholders, stand_in.detach())
-        values = _Recorder(exported.graph_module, device).run(
-            initial_env=dict(known), enable_io_processing=False
-        )
+        results = _run(exported, _Recorder(exported.graph_module, device), sources, stand_ins, known)
         _check_no_fallback(counters)
-        results = _write_back(exported, values, known)
-        tensors = [result for result in results if isinstance(result, Tensor)]
-        text, draws, is_updated, messages, is_index, tpu_text, tpu_refusal = _native.call(
-            "export_capture", stand_ins, tensors
-        )
+        program, is_updated = _export_capture(stand_ins, [r for r in results if isinstance(r, Tensor)])
     for source, stand_in, flag in zip(sources, stand_ins, is_updated, strict=True):
         source.port.is_updated = flag
         if any(
@@ -243,23 +253,110 @@ def trace(exported: ExportedProgram) -> Trace:
                 f"cannot export {source.port.name}: the model changes its shape in place"
             )
     _check_layouts(exported, sources, stand_ins)
+    return program, results
 
+
+def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
+    """A row-major tensor, or a copy with its dimensions in the order of the example's stand-in."""
+    order = _stand_in(example, torch.device("meta")).dim_order()
+    if list(order) == sorted(order):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _trace_calls(
+    exported: ExportedProgram, sources: Sequence[_Source], known: dict[fx.Node, Any], sizes: Sizes
+) -> tuple[bytes, list[Any]]:
+    """Also gives the results, with their symbolic sizes."""
+    device = torch.device("xla", runtime.current_device())
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        FakeTensorMode(shape_env=sizes.environment),
+        enable_python_dispatcher() if sizes.is_dynamic else contextlib.nullcontext(),
+        torch.no_grad(),
+        torch.autocast("xla", enabled=False),
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        traced = [s.example if s.is_weight else s.placeholders[0].meta["val"] for s in sources]
+        arguments = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in traced]
+        writer = Writer(sizes, arguments)
+        with writer:
+            tensors = [_laid_out(argument, s.example) for argument, s in zip(arguments, sources, strict=True)]
+            results = _run(exported, _Recorder(exported.graph_module, device, sizes), sources, tensors, known)
+            for source, argument, tensor in zip(sources, arguments, tensors, strict=True):
+                if source.port.is_updated and tensor is not argument:
+                    argument.copy_(tensor)
+    if any(map(is_symbolic, results)):
+        raise NotImplementedError("cannot export a result that is a dynamic size. Return it in a tensor.")
+    calls = [*({"op": "require", "args": args} for args in sizes.requirements()), *writer.calls]
+    outputs = [writer.number_of(result) for result in results if isinstance(result, Tensor)]
+    return files.encode_calls(calls, outputs), results
+
+
+def _add_calls(
+    trace: Trace, exported: ExportedProgram, sources: Sequence[_Source], known: dict[fx.Node, Any]
+) -> None:
+    """A model of fixed sizes can do without them, and run as its program."""
+    inputs = {s.port.name: s.placeholders[0].meta["val"] for s in sources if not s.is_weight}
+    sizes = Sizes(exported, inputs)
+    for port in trace.inputs:
+        port.bounds = list(map(sizes.bounds, inputs[port.name].shape))
+    try:
+        trace.calls, results = _trace_calls(exported, sources, known, sizes)
+        for port, result in zip(trace.outputs, (r for r in results if isinstance(r, Tensor)), strict=True):
+            port.bounds = [(0, None) if is_symbolic(size) else sizes.bounds(size) for size in result.shape]
+        with _capture() as device:
+            _record_calls(files.encode(trace, {}, with_weights=False), trace.inputs, device)
+    except Exception as error:
+        if sizes.is_dynamic:
+            error.args = (f"with dynamic sizes: {error}",)
+            raise
+        trace.calls = b""
+        warnings.warn(
+            f"This export will run through XLA, without the tuned CPU kernels: {error}", stacklevel=4
+        )
+
+
+def trace(exported: ExportedProgram) -> Trace:
+    exported = _without_autocast(exported)
+    sources, known, arguments = _find_sources(exported)
+    program, results = _trace_program(exported, sources, dict(known))
     outputs: list[Port] = []
     for place, result in enumerate(results):
         if isinstance(result, Tensor):
             outputs.append(Port(f"output{len(outputs)}", result.dtype, list(result.shape)))
             results[place] = outputs[-1]
     weights = [source for source in sources if source.is_weight]
-    return Trace(
-        text,
-        tpu_text,
-        tpu_refusal,
-        [source.port for source in weights],
-        [source.example for source in weights],
-        [source.port for source in sources if not source.is_weight],
-        outputs,
-        draws,
-        list(zip(messages, is_index, strict=True)),
-        arguments,
-        results,
+    traced = Trace(
+        program=program,
+        weights=[source.port for source in weights],
+        values=[source.example for source in weights],
+        inputs=[source.port for source in sources if not source.is_weight],
+        outputs=outputs,
+        arguments=arguments,
+        results=results,
     )
+    _add_calls(traced, exported, sources, known)
+    return traced
+
+
+def _record_calls(
+    bundle: Files, inputs: Sequence[Port | Tensor], device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    """In a capture. Gives the stand-ins for the weights and the inputs, and the outputs."""
+    types = [(entry["shape"], getattr(torch, entry["dtype"])) for entry in bundle.described()["weights"]]
+    types += [(each.shape, each.dtype) for each in inputs]
+    stand_ins = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
+    _native.call("declare_inputs", stand_ins)
+    return stand_ins, _native.call("record_calls", bundle.manifest, bundle.calls, device.index, stand_ins)
+
+
+def fix_sizes(bundle: Files, inputs: Sequence[Tensor]) -> Files:
+    """The export for inputs of just these shapes, with programs for them."""
+    if not bundle.calls:
+        raise NotImplementedError("this export runs only at the shapes with which it was made")
+    with _capture() as device:
+        stand_ins, outputs = _record_calls(bundle, inputs, device)
+        program, is_updated = _export_capture(stand_ins, outputs)
+    return bundle.with_program(program, inputs, outputs, is_updated)

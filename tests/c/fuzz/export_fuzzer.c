@@ -1,14 +1,4 @@
-// Coverage-guided fuzzing of all that the loader does before it calls the plugin. An input is a manifest, a
-// program, a TPU's program and weights, with a NUL after each of the first three. From the repository's root:
-//
-//   .venv/bin/cmake -S . -B build/fuzz -DCMAKE_C_COMPILER=clang -DLAZULI_TESTS=ON
-//       -DPython_EXECUTABLE=$PWD/.venv/bin/python
-//   .venv/bin/cmake --build build/fuzz --target export_fuzzer
-//   mkdir -p build/fuzz/corpus
-//   for name in version1 version1-tpu; do (cd tests/exports/$name; cat *.json; printf '\0';
-//       for _ in 1 2; do head -qn 12 *.mlir; printf '\0'; done; cat *.safetensors) >build/fuzz/corpus/$name;
-//       done
-//   build/fuzz/tests/c/fuzz/export_fuzzer build/fuzz/corpus -max_total_time=600
+// Fuzzes all that the loader checks before it uses a device. README.md says how.
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +15,7 @@ static lz_bytes take_file(lz_bytes *rest, bool is_last) {
 }
 
 // No mutation would get past these two, to the checks behind them.
-static void vouch_for(lz_bytes program, lz_manifest_program *described) {
+static void vouch_for(lz_bytes program, lz_manifest_file *described) {
   described->bytes = (int64_t)program.size;
   described->crc32 = lz_crc32(program);
 }
