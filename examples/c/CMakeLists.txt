@@ -4,7 +4,7 @@ project(lazuli_examples LANGUAGES C)
 
 find_package(lazuli 0.1 CONFIG REQUIRED)
 
-foreach(example fit_line run_resnet)
+foreach(example embed_tokens fit_line run_resnet)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE lazuli::lazuli)
 endforeach()

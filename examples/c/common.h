@@ -1,4 +1,4 @@
-// What both examples need: leaving on an error, and choosing the plugin.
+// What the examples need: leaving on an error, memory, and choosing the plugin.
 #ifndef EXAMPLES_COMMON_H_
 #define EXAMPLES_COMMON_H_
 
@@ -14,6 +14,12 @@ static inline _Noreturn void fail(const char *subject, const char *message) {
 
 static inline void check(lz_status status) {
   if (status) fail("lazuli", lz_status_message(status));
+}
+
+static inline void *allocate(int64_t bytes) {
+  void *memory = calloc((size_t)bytes, 1);
+  if (!memory) fail("calloc", "out of memory");
+  return memory;
 }
 
 static inline void choose_plugin(void) {

@@ -11,12 +11,6 @@
 
 enum { kDevice = 0, kGuesses = 5 };
 
-static void *allocate(int64_t bytes) {
-  void *memory = malloc((size_t)bytes);
-  if (!memory) fail("malloc", strerror(errno));
-  return memory;
-}
-
 static void check_ports(const lz_model *model, const char *folder) {
   const lz_port *picture = lz_model_input(model, 0), *chances = lz_model_output(model, 0);
   if (!picture || picture->dtype != LZ_U8 || picture->rank != 3 || picture->sizes[2] != 3 || !chances ||

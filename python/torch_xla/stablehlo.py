@@ -37,17 +37,17 @@ class StableHLOGraphModule:
         self._files = bundle
         self._convention = convention.Convention(bundle.described(), out_spec)
         self._models: dict[int, models.Model] = {}
-        self._compiling = threading.Lock()
+        self._loading = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes tensors on any device, and returns them on xla, outside autograd."""
         inputs = self._convention.flatten(args, kwargs)
-        indices = (tensor.get_device() for tensor in inputs if tensor.is_xla)
-        if (index := next(indices, None)) is None:
-            index = lazuli.runtime.current_device()
-        with self._compiling:
-            if index not in self._models:
-                self._models[index] = models.Model(self._files, index)
+        indices = [tensor.get_device() for tensor in inputs if tensor.is_xla]
+        index = indices[0] if indices else lazuli.runtime.current_device()
+        if index not in self._models:
+            with self._loading:
+                if index not in self._models:
+                    self._models[index] = models.Model(self._files, index)
         return self._convention.unflatten(self._models[index].run(inputs))
 
     def evaluate(self, method_name: str, args: Sequence[Any]) -> Any:

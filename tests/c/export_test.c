@@ -1,4 +1,4 @@
-// Loading, running and damaging the export of format 1, which tests/exports/README.md describes.
+// Loading, running and damaging the exports that tests/exports/README.md describes.
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -106,6 +106,38 @@ static void test_threads_share_a_model_and_lose_no_update(void) {
   for (int i = 0; i < kThreads; i++) pthread_join(threads[i], NULL);
   CHECK(run_and_count(model) == kThreads * kRunsEach + 1);
   lz_model_release(model);
+}
+
+// Runs the export of format 2 on so many zeros.
+static lz_status run_calls(const lz_export_files *files, int64_t count, float *out_last_pair) {
+  lz_model *model = NULL;
+  LZ_TRY(lz_model_create(files, 1, &model));
+  lz_tensor inputs[] = {{NULL, LZ_I64, 1, &count, (int64_t[]){1}}, upload_input(model, 1, (float[]){0, 0})};
+  CHECK_OK(lz_storage_create(1, 8 * count, &inputs[0].storage));
+  lz_outputs outputs = {0};
+  lz_status status = lz_model_run(model, inputs, 2, &(lz_generator){0}, &outputs);
+  const lz_port *port = lz_model_input(model, 0);
+  CHECK(port->sizes[0] == 4 && port->min_sizes[0] == 2 && port->max_sizes[0] == 16);
+  if (!status) *out_last_pair = read_element(&outputs.items[2], count - 1);
+  for (int i = 0; i < outputs.count; i++) lz_storage_release(outputs.items[i].storage);
+  for (int i = 0; i < 2; i++) lz_storage_release(inputs[i].storage);
+  lz_outputs_release(&outputs);
+  lz_model_release(model);
+  return status;
+}
+
+static void test_a_dynamic_export(void) {
+  lz_export_files files;
+  CHECK_OK(lz_export_read(LZ_TEST_EXPORTS "/version2", &files));
+  float last = 0;
+  CHECK_OK(run_calls(&files, 16, &last));
+  CHECK(last == 15.125F);
+  CHECK_FAILS(run_calls(&files, 18, &last), LZ_INVALID_ARGUMENT, "must be at most 16, but is 18");
+  CHECK_FAILS(run_calls(&files, 5, &last), LZ_INVALID_ARGUMENT, "tokens.shape[0] to be 2*n");
+  lz_export_files without = files;
+  without.calls = (lz_bytes){0};
+  CHECK_FAILS(run_calls(&without, 4, &last), LZ_INVALID_ARGUMENT, "dynamic, but lacks calls-");
+  lz_export_files_release(&files);
 }
 
 static lz_status export_chain(int length) {
@@ -299,6 +331,7 @@ int main(void) {
   configure_runtime();
   test_runs_keep_their_updates_unless_they_fail();
   test_threads_share_a_model_and_lose_no_update();
+  test_a_dynamic_export();
   test_a_chain_too_long_for_xla_is_refused();
   test_mutations_are_refused_or_harmless();
   test_spmd_is_refused();

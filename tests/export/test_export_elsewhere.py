@@ -1,7 +1,8 @@
-"""Exports outside Lazuli's Python: in JAX, by the code that docs/export.md gives, and as bytecode."""
+"""Exports outside Lazuli's Python: in C, in JAX by the code that docs/export.md gives, and as bytecode."""
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import torch_xla.core.xla_model as xm
+from lazuli import _native
 from torch_xla.stablehlo import StableHLOGraphModule, save_torch_model_as_stablehlo
 
 IN_PYTHON, IN_JAX = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/export.md").read_text(), re.S)
@@ -70,6 +72,28 @@ def test_jax_gives_the_same_results(tmp_path):
     ours = StableHLOGraphModule.load(stored)(tokens, total)
     assert_close([*ours.values(), torch.tensor(1), total, torch.tensor([False])], good, rtol=0, atol=0)
     assert bad[-1].tolist() == [True]
+
+
+def test_a_hugging_face_encoder_runs_from_c_at_any_size(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    examples, native, program = TESTS.parent / "examples/c", _native.folder(), tmp_path / "embed"
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 12}
+    encoder = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes))
+    example = runpy.run_path(examples / "export_encoder.py")
+    example["export"](encoder, tmp_path)
+    flags = [f"-I{native}", f"-L{native}", "-llazuli", f"-Wl,-rpath,{native}"]
+    subprocess.run(["cc", examples / "embed_tokens.c", *flags, "-o", program], check=True)
+
+    def embed(*sentences):
+        words = [",".join(map(str, sentence)) for sentence in sentences]
+        return subprocess.run([program, tmp_path, *words], capture_output=True, text=True, timeout=60)
+
+    for sentences in [[7]], [[1, 2, 3], [4], range(11)]:
+        found = torch.from_numpy(np.loadtxt(embed(*sentences).stdout.splitlines(), np.float32, ndmin=2))
+        alone = [torch.tensor([sentence]) for sentence in sentences]
+        expected = torch.cat([example["Embedder"](encoder)(x, torch.ones_like(x)) for x in alone])
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert "dimension 1 of input 0 (tokens) must be at most 11, but is 12" in embed(range(12)).stderr
 
 
 def test_bytecode_holds_the_program():

@@ -46,6 +46,18 @@ def test_version_1_runs():
     assert len(set(noises)) == 4 and all(0 <= noise < 1 for noise in noises)
 
 
+@pytest.mark.backends("executor", "xla")
+def test_version_2_runs():
+    module, total = StableHLOGraphModule.load(STORED / "version2"), torch.tensor([10.0, 20.0])
+    for call, count in enumerate((16, 2, 6), 1):
+        tokens = torch.arange(count) * 3 % 4
+        rows = torch.arange(8.0).view(4, 2)[tokens] * torch.tensor([0.5, -0.5]) + call
+        pairs = rows[1::2, 1].repeat_interleave(2) * count**-0.5 + torch.arange(count)
+        expected_total = total + rows.sum(0)
+        result = module(tokens, total)
+        assert_close((result["rows"], result["pairs"], total), (rows, pairs, expected_total))
+
+
 # ---- Damage ----
 
 
@@ -61,14 +73,14 @@ def replacing(pattern, old, new):
     return rewriting(pattern, lambda data: data.replace(old, new))
 
 
-def with_program(old, new):
-    """Changes the program, and the manifest's size and checksum with it."""
+def with_program(old, new, kind="program"):
+    """Changes the program or the calls, and the manifest's size and checksum with them."""
 
     def damage(folder):
-        replacing("*.mlir", old, new)(folder)
-        program = next(folder.glob("*.mlir")).read_bytes()
-        facts = {"program_bytes": len(program), "program_crc32": zlib.crc32(program)}
-        rewriting("*.json", lambda data: json.dumps(json.loads(data) | facts).encode())(folder)
+        replacing(f"{kind}-*", old, new)(folder)
+        program = next(folder.glob(f"{kind}-*")).read_bytes()
+        facts = {f"{kind}_bytes": len(program), f"{kind}_crc32": zlib.crc32(program)}
+        rewriting("manifest.json", lambda data: json.dumps(json.loads(data) | facts).encode())(folder)
 
     return damage
 
@@ -114,6 +126,27 @@ def test_damage_is_named(name, tmp_path):
     damage(shutil.copytree(STORED / "version1", tmp_path, dirs_exist_ok=True))
     with pytest.raises(RuntimeError, match=message):
         StableHLOGraphModule.load(tmp_path)(torch.tensor([3, 0, 1]), torch.zeros(2))
+
+
+DAMAGED_CALLS = {
+    "missing": (lambda folder: next(folder.glob("calls-*")).unlink(), r"calls-\w+\.json: No such file"),
+    "changed": (replacing("calls-*", b"mul.", b"div."), r"calls-\w+\.json: it fails its checksum"),
+    "unnamed": (replacing("manifest.json", b"calls_file", b"other"), '"calls_file" must be'),
+    "bounds": (replacing("manifest.json", b"[2, 16]", b"[16, 2]"), r'inputs\[0\]: "bounds" must be'),
+    "operator": (with_program(b"mul.", b"mull.", "calls"), "calls mull.Tensor, .* upgrade Lazuli"),
+    "tensor": (with_program(b'"tensor", 1]', b'"tensor", 99]', "calls"), r"calls\[\d+\]: .* not yet made"),
+    "size": (with_program(b'"size", 0, 0', b'"size", 0, 1', "calls"), "a dimension that no input has"),
+    "view": (with_program(b'"permute"', b'"slice"', "calls"), "slice takes other arguments"),
+    "arithmetic": (with_program(b'["size", 0, 0]', b'["mod", 1, 0]', "calls"), "arithmetic is defined"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED_CALLS)
+def test_damage_to_calls_is_named(name, tmp_path):
+    damage, message = DAMAGED_CALLS[name]
+    damage(shutil.copytree(STORED / "version2", tmp_path, dirs_exist_ok=True))
+    with pytest.raises(RuntimeError, match=message):
+        StableHLOGraphModule.load(tmp_path)(torch.tensor([3, 0]), torch.zeros(2))
 
 
 def test_a_manifest_may_be_saved_again_by_an_editor_and_have_unknown_keys(tmp_path):

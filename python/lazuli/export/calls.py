@@ -120,8 +120,9 @@ class Writer(TorchDispatchMode):
         self._count += len(tensors)
 
     def _add(self, name: str, result: Tensor, *args: Any) -> Tensor:
-        self.calls.append({"op": name, "args": list(map(self._term, args))})
-        self._add_results([result])
+        if result is not args[0]:
+            self.calls.append({"op": name, "args": list(map(self._term, args))})
+            self._add_results([result])
         return result
 
     # ---- Rows ----
@@ -210,7 +211,7 @@ class Writer(TorchDispatchMode):
 
     def _add_reshape(self, x: Tensor, name: str, trace: Callable[[], Any]) -> Tensor:
         result = self._add("reshape", y := trace(), x, y.shape)
-        if name in _VIEWS:
+        if name in _VIEWS and result is not x:
             self._loose_views.setdefault(memory_of(x), []).append(self.calls[-1])
         return result
 

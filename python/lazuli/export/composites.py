@@ -114,7 +114,8 @@ def candidates(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         torch._decomp.decomposition_table.get(op),
     ]
     in_python = [function for function in written if callable(function)]
-    # A kernel in C++ that is given a symbolic number may fix it for good, where one in Python keeps it.
-    leaves = pytree.tree_leaves((args, kwargs))
-    is_at_risk = any(map(is_symbolic, leaves)) or (bool(written[0]) and any(map(_has_symbols, leaves)))
-    return [*in_python, *kernels] if is_at_risk and name not in _REROUTED else [*kernels, *in_python]
+    # A kernel in C++ may fix a symbolic size for good. An implicit composite's does so with no tensor's, or
+    # torch.export would have met that, unless PyTorch has put one in Python in its place.
+    looks_at = is_symbolic if is_implicit(op) and not written[0] else _has_symbols
+    is_at_risk = name not in _REROUTED and any(map(looks_at, pytree.tree_leaves((args, kwargs))))
+    return [*in_python, *kernels] if is_at_risk else [*kernels, *in_python]

@@ -68,16 +68,15 @@ class Convention:
             ) from error
         if not is_whole:
             raise RuntimeError('manifest.json: "python" does not fit "inputs" and "outputs"')
-        self._is_all_tensors = not any(self._arguments.values())
+        self._flat_form: tuple[int | str, ...] = ()  # Of a call that had only tensors, in the inputs' order.
         self._returns_tensor = self.out_spec.is_leaf() and python["results"] == [None]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         # Walking a nest takes longer than a small model does.
-        if self._is_all_tensors and all(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
-            given = {f"args[{place}]": value for place, value in enumerate(args)}
-            given |= {f"kwargs[{name!r}]": value for name, value in kwargs.items()}
-            if given.keys() == self._arguments.keys():
-                return [given[path] for path in self._arguments]
+        flat, form = [*args, *kwargs.values()], (len(args), *kwargs)
+        is_flat = all([isinstance(value, Tensor) for value in flat])
+        if is_flat and form == self._flat_form:
+            return flat
         given = _by_path(args, kwargs)
         if given.keys() != self._arguments.keys():
             raise TypeError(
@@ -88,6 +87,8 @@ class Convention:
                 raise ValueError(
                     f"{path} was exported as {wanted or 'a tensor'}, but is {found or 'a tensor'}"
                 )
+        if is_flat and list(given) == list(self._arguments):
+            self._flat_form = form
         return [given[path] for path, constant in self._arguments.items() if constant is None]
 
     def unflatten(self, outputs: Sequence[Tensor]) -> Any:

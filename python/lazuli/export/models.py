@@ -37,18 +37,21 @@ class Model:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inputs may be on any device."""
+        moved = [t if t.is_xla and not t.requires_grad else t.detach().to(t.device if t.is_xla else self._device) for t in inputs]
+        if not any(self._is_updated):
+            return self._run(moved)
         updated = list(itertools.compress(inputs, self._is_updated))
         # The core checks those on xla, but gets a copy of each of the others.
-        memories = [memory_of(tensor) for tensor in inputs] if updated else []
+        memories = [memory_of(tensor) for tensor in inputs]
         if any(not tensor.is_xla and memories.count(memory_of(tensor)) > 1 for tensor in updated):
             raise RuntimeError("the export writes to an input that shares its memory with another")
-        moved = [t if t.is_xla else t.detach().to(self._device) for t in inputs]
-        with torch._C._AutoDispatchBelowAutograd():
-            outputs: list[Tensor] = _native.call("run_model", self._address.value, self._device.index, moved)
-        if not updated:
-            return outputs
+        outputs = self._run(moved)
         for tensor, result in zip(updated, itertools.compress(moved, self._is_updated), strict=True):
             if not tensor.is_xla:
                 tensor.detach().copy_(result)
         torch.autograd.graph.increment_version(updated)
+        return outputs
+
+    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
+        outputs: list[Tensor] = _native.call("run_model", self._address.value, self._device.index, inputs)
         return outputs

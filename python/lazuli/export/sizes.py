@@ -161,12 +161,11 @@ class Sizes:
         known = self._ranges.get(expression) or self.environment.bound_sympy(expression)
         least, most = (int(end) if end.is_Integer else None for end in (known.lower, known.upper))
         # Tracing supposes that a size is 2 or more. As in PyTorch, that is no bound unless a Dim has said so.
-        return (1 if least == 2 and not self._is_named(expression) else max(least or 0, 0)), most
+        is_supposed = least == 2 and expression.is_Symbol and not self._is_named(expression)
+        return 1 if is_supposed else max(least or 0, 0), most
 
-    def _is_named(self, expression: sympy.Expr) -> bool:
-        sources = (
-            s for symbol in expression.free_symbols for s in self.environment.var_to_sources.get(symbol, ())
-        )
+    def _is_named(self, symbol: sympy.Symbol) -> bool:
+        sources = self.environment.var_to_sources.get(symbol, ())
         names = (source.name() if callable(source.name) else source.name for source in sources)
         return any(name in self.environment.source_name_to_debug_name for name in names)
 

@@ -256,9 +256,8 @@ def _trace_program(
     return program, results
 
 
-def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
-    """A row-major tensor, or a copy with its dimensions in the order of the example's stand-in."""
-    order = _stand_in(example, torch.device("meta")).dim_order()
+def _laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A row-major tensor, or a copy with its dimensions in that order."""
     if list(order) == sorted(order):
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
@@ -269,6 +268,7 @@ def _trace_calls(
 ) -> tuple[bytes, list[Any]]:
     """Also gives the results, with their symbolic sizes."""
     device = torch.device("xla", runtime.current_device())
+    orders = [_stand_in(source.example, torch.device("meta")).dim_order() for source in sources]
     with (
         torch._C.DisableTorchFunction(),
         torch.utils._python_dispatch._disable_current_modes(),
@@ -282,7 +282,7 @@ def _trace_calls(
         arguments = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in traced]
         writer = Writer(sizes, arguments)
         with writer:
-            tensors = [_laid_out(argument, s.example) for argument, s in zip(arguments, sources, strict=True)]
+            tensors = list(map(_laid_out, arguments, orders))
             results = _run(exported, _Recorder(exported.graph_module, device, sizes), sources, tensors, known)
             for source, argument, tensor in zip(sources, arguments, tensors, strict=True):
                 if source.port.is_updated and tensor is not argument:
