@@ -156,7 +156,10 @@ static lz_status run_statement(run *self, int index) {
 
   lz_request request = {args, statement->arg_count, statement->form, statement->out_count,
                         self->replay->calls.float64_by_default};
-  LZ_TRY(lz_op_call(self->replay->ops[index], &request, &self->results));
+  lz_status status = lz_op_call(self->replay->ops[index], &request, &self->results);
+  if (lz_status_code(status) == LZ_UNIMPLEMENTED)
+    return lz_status_prefix(status, "an export cannot make a call that its operator leaves to the host");
+  LZ_TRY(status);
   for (int i = 0; i < self->results.count; i++) {
     if (i < statement->result_count) {
       results[i] = view_of_output(&self->results.items[i]);

@@ -14,6 +14,7 @@ static lz_value ranking(lz_value keys, int dim) { return lz_sort(keys, lz_positi
 static lz_value randperm(lz_call *call) {
   int64_t count = lz_arg_int(call, 0);
   if (count < 0) return lz_fail(call, "n must not be negative, but is %" PRId64, count);
+  if (!call->outs) return lz_fail(call, "needs an `out=` tensor");
   call->dtype = lz_arg_dtype(&call->outs[0]);
   if (!lz_dtype_is(call->dtype, LZ_KIND_REAL) || count - 1 > lz_last_whole_number(call->dtype)) {
     return lz_decline(call, "a dtype that cannot hold every position");

@@ -216,6 +216,15 @@ def test_a_least_size_of_2_is_a_bound_if_it_was_asked_for():
         module(randn(1))
 
 
+@pytest.mark.parametrize("function", [lambda x: x[1:, :2].double(), lambda x: x[:2].diagonal() + 0])
+def test_a_view_that_is_shorter_than_it_was_traced_raises(function):
+    model = Function(lambda self, x: function(x))
+    module = export(model, [randn(3, 4)], [{1: LENGTH}])
+    assert_same(module, model, randn(3, 2))
+    with pytest.raises(RuntimeError, match=r"traced for more elements|a longer diagonal"):
+        module(randn(3, 1))
+
+
 def test_updates_last_and_a_failure_halfway_makes_none():
     def function(self, x, total):
         self.seen += x.shape[0]

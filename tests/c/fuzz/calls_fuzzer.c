@@ -47,6 +47,9 @@ static void write_replacement(lz_bytes text, lz_bytes term, unsigned *seed, lz_t
     while (!op) op = lz_op_at((int)below(seed, 1024));
     lz_text_add(out_text, "\"%s.%.*s\"", lz_op_name(op), (int)strcspn(lz_op_overloads(op), " "),
                 lz_op_overloads(op));
+  } else if (choice == 0 && term.data + term.size < text.data + text.size && term.data[term.size] == ',') {
+    lz_text_add(out_text, "null]");  // Ends the list early, and keeps the rest under a key that nobody reads.
+    lz_text_add(out_text, ", \"rest\": [null");
   } else if (choice < 2) {
     lz_bytes other = pick_term(text, seed);
     lz_text_add(out_text, "%.*s", (int)other.size, other.data);

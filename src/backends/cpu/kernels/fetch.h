@@ -11,6 +11,7 @@ static inline lz_runs lz_runs_of_floats(const float *start, int64_t count) {
 
 // One of `shares` about equal parts.
 static inline lz_runs lz_runs_share(lz_runs runs, int64_t share, int64_t shares) {
+  if (runs.count == 0) return runs;
   const int64_t each = runs.count == 1 ? lz_round_up(lz_ceil_div(runs.bytes, shares), LZ_CACHE_LINE)
                                        : lz_ceil_div(runs.count, shares);
   if (runs.count == 1)
