@@ -1,4 +1,4 @@
-"""Every change to the Python code of torch and of the libraries beside it. docs/patches.md has the reasons.
+"""Every change to the Python code of torch and of the libraries beside it. See docs/contributing/patches.md.
 
 Each goes through `registry`, and leaves what is not on the xla device as it was.
 """
@@ -13,6 +13,7 @@ def install() -> None:
         copies,
         devices,
         hugging_face,
+        loops,
         meshes,
         optimizer_recovery,
         optimizer_steps,
@@ -31,6 +32,7 @@ def install() -> None:
         *optimizers,
         checkpoints,
         compiler,
+        loops,
         weight_guards,
         profiler,
         hugging_face,
