@@ -1,4 +1,4 @@
-"""Times pretrained models as exports, over the same models in PyTorch on xla. Each result is checked on the CPU.
+"""Times pretrained models as exports, over their time in PyTorch on xla, and checks them on the CPU.
 
 python bench/exports.py [MODEL ...] [--static] [--save FOLDER]
 """

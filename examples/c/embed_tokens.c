@@ -1,5 +1,5 @@
-// Prints a vector for each sentence, with the encoder that export_encoder.py has saved. A sentence is a list of
-// token numbers. One export takes any number of sentences, of any length within its bounds.
+// Prints a vector for each sentence, with the encoder that export_encoder.py has saved. A sentence is a list
+// of token numbers. One export takes any number of sentences, of any length within its bounds.
 //
 //   embed_tokens encoder 101,7592,102 101,2204,2851,102
 #include "common.h"
@@ -17,7 +17,8 @@ static void read_tokens(const char *sentence, int64_t *out_tokens, int64_t *out_
   for (const char *at = sentence; !end || *end; at = end + 1) {
     *out_tokens++ = strtoll(at, &end, 10);
     *out_mask++ = 1;
-    if (end == at || (*end && *end != ',')) fail(sentence, "a sentence is whole numbers with commas between them");
+    if (end == at || (*end && *end != ','))
+      fail(sentence, "a sentence is whole numbers with commas between them");
   }
 }
 
@@ -26,7 +27,8 @@ static lz_outputs embed(lz_model *model, char **sentences, int count) {
   for (int i = 0; i < count; i++) {
     if (count_tokens(sentences[i]) > length) length = count_tokens(sentences[i]);
   }
-  int64_t sizes[] = {count, length}, strides[] = {length, 1}, bytes = count * length * (int64_t)sizeof(int64_t);
+  int64_t sizes[] = {count, length}, strides[] = {length, 1},
+          bytes = count * length * (int64_t)sizeof(int64_t);
   int64_t *numbers[] = {allocate(bytes), allocate(bytes)};
   for (int i = 0; i < count; i++) read_tokens(sentences[i], numbers[0] + i * length, numbers[1] + i * length);
 

@@ -25,7 +25,9 @@ class Embedder(torch.nn.Module):
 def export(encoder, folder):
     sizes = {0: Dim("batch", min=1), 1: Dim("length", min=1, max=encoder.config.max_position_embeddings - 1)}
     examples = torch.ones(2, 8, dtype=torch.int64), torch.ones(2, 8, dtype=torch.int64)
-    save_as_stablehlo(torch.export.export(Embedder(encoder).eval(), examples, dynamic_shapes=(sizes, sizes)), folder)
+    save_as_stablehlo(
+        torch.export.export(Embedder(encoder).eval(), examples, dynamic_shapes=(sizes, sizes)), folder
+    )
 
 
 def main():

@@ -68,7 +68,9 @@ static lz_status evaluate(const run *self, const lz_term *term, lz_scalar *out_n
 static lz_status convert(run *self, const lz_term *term, lz_arg *out_arg);
 
 static lz_status convert_all(run *self, const lz_term *terms, int count, const lz_arg **out_args) {
-  lz_arg *args = lz_arena_alloc(&self->scratch, (size_t)count * sizeof(lz_arg));
+  lz_arg *args = lz_arena_alloc(&self->scratch, ((size_t)count + 1) * sizeof(lz_arg));
+  args[count] =
+      (lz_arg){0};  // An operator with two results looks at a second `out=` tensor without counting.
   *out_args = args;
   for (int i = 0; i < count; i++) LZ_TRY(convert(self, &terms[i], &args[i]));
   return NULL;

@@ -141,8 +141,8 @@ static int64_t clamp_bound(const lz_arg *arg, int64_t size) {
   return bound < 0 ? lz_max64(bound + size, 0) : lz_min64(bound, size);
 }
 
-// (tensor, dimension, start, end, step, the size that later calls suppose). Tracing takes a dynamic size for 2 or more, and
-// so may not have seen that a bound can be past the end.
+// (tensor, dimension, start, end, step, the size that later calls suppose). Tracing takes a dynamic size for
+// 2 or more, and so may not have seen that a bound can be past the end.
 static lz_status slice(const lz_arg *args, lz_view *view) {
   int dim = 0;
   LZ_TRY(get_dim(&args[1], view, &dim));
@@ -154,7 +154,9 @@ static lz_status slice(const lz_arg *args, lz_view *view) {
   view->shape.dims[dim] = end > start ? (end - start + step - 1) / step : 0;
   view->strides[dim] *= step;
   if (view->shape.dims[dim] == integer_of(&args[5])) return NULL;
-  return lz_status_create(LZ_INVALID_ARGUMENT, "the model was traced for more elements in dimension %d than %s has", dim, LZ_SHOW(lz_tensor_shape(&args[0].tensor)));
+  return lz_status_create(LZ_INVALID_ARGUMENT,
+                          "the model was traced for more elements in dimension %d than %s has", dim,
+                          LZ_SHOW(lz_tensor_shape(&args[0].tensor)));
 }
 
 // (tensor, dimension, index)

@@ -52,11 +52,16 @@ static lz_status locate_all(const lz_json *header, lz_bytes data, lz_manifest_te
   size_t count = 0;
   for (const lz_json *entry = header->first; entry; entry = entry->next) sorted[count++] = *entry;
   qsort(sorted, count, sizeof(lz_json), compare_keys);
+  uint64_t total = 0;
   for (int i = 0; i < weights->count; i++) {
     const char *name = weights->items[i].port.name;
     const lz_json *entry = bsearch(&(lz_json){.key = name}, sorted, count, sizeof(lz_json), compare_keys);
     if (!entry) return lz_status_create(LZ_INVALID_ARGUMENT, "it lacks the weight %s", name);
     LZ_TRY(locate(entry, data, &weights->items[i]));
+    // Each is uploaded by itself, so a small file could otherwise fill any memory.
+    total += (uint64_t)weights->items[i].port.bytes;
+    if (total > data.size)
+      return lz_status_create(LZ_INVALID_ARGUMENT, "its weights overlap, as far as %s", name);
   }
   return NULL;
 }

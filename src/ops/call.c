@@ -12,7 +12,7 @@ static bool is_host_number(const lz_arg *arg) {
 
 const lz_arg *lz_arg_at(const lz_call *call, int index) {
   static const lz_arg kNone = {LZ_ARG_NONE};
-  return index < call->arg_count ? &call->args[index] : &kNone;
+  return (unsigned)index < (unsigned)call->arg_count ? &call->args[index] : &kNone;
 }
 
 lz_dtype lz_arg_dtype(const lz_arg *arg) {
@@ -102,6 +102,14 @@ lz_shape lz_arg_ints(lz_call *call, int index) {
   if (arg->kind == LZ_ARG_INTS) lz_decline(call, "too long a list");
   if (arg->kind != LZ_ARG_NONE) lz_fail(call, "argument %d must be a list of integers", index);
   return LZ_SCALAR_SHAPE;
+}
+
+const lz_arg *lz_arg_list(lz_call *call, int index, lz_arg_kind kind) {
+  const lz_arg *arg = lz_arg_at(call, index);
+  if (arg->kind == kind) return arg;
+  if (arg->kind != LZ_ARG_NONE)
+    lz_fail(call, "argument %d must be a list of %s", index, kind == LZ_ARG_INTS ? "integers" : "tensors");
+  return lz_arg_at(call, call->arg_count);
 }
 
 bool lz_arg_is(const lz_call *call, int index, const char *text) {

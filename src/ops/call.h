@@ -83,7 +83,7 @@ lz_value lz_derive_once(lz_call *call, lz_value (*function)(lz_value), lz_value 
 
 // ---- Arguments as plain data, which become part of the program. Not for the user's numbers. ----
 
-// An argument past the last is none.
+// An argument that the call lacks is none.
 const lz_arg *lz_arg_at(const lz_call *call, int index);
 static inline bool lz_arg_is_none(const lz_call *call, int index) {
   return lz_arg_at(call, index)->kind == LZ_ARG_NONE;
@@ -102,6 +102,8 @@ double lz_arg_real(lz_call *call, int index);
 bool lz_arg_bool(lz_call *call, int index);
 // An int[]; empty if none.
 lz_shape lz_arg_ints(lz_call *call, int index);
+// A list of any length, of the kind LZ_ARG_INTS or LZ_ARG_LIST. Anything else but none fails, and is empty.
+const lz_arg *lz_arg_list(lz_call *call, int index, lz_arg_kind kind);
 // Whether it is that string.
 bool lz_arg_is(const lz_call *call, int index, const char *text);
 // A ScalarType argument.

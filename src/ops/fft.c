@@ -76,7 +76,7 @@ static lz_value normalized(lz_call *call, lz_value result, lz_shape signal, lz_s
 // As MKL and cuFFT leave it: the batch, then the dimensions in `inner`, each in the input's order, and then
 // `innermost` unless that is -1. A resized `out=` tensor is contiguous.
 static void set_layout(lz_call *call, lz_shape inner, int64_t innermost) {
-  if (call->form == LZ_FORM_OUT) return;
+  if (call->form == LZ_FORM_OUT || lz_arg_at(call, 0)->kind != LZ_ARG_TENSOR) return;
   lz_shape input = lz_tensor_order(&lz_arg_at(call, 0)->tensor), parts[3] = {0};
   for (int i = 0; i < input.rank; i++) {
     int64_t dim = input.dims[i];

@@ -15,7 +15,7 @@ typedef struct selection {
 } selection;
 
 static selection arg_selection(lz_call *call, lz_value x) {
-  const lz_arg *list = lz_arg_at(call, 1);
+  const lz_arg *list = lz_arg_list(call, 1, LZ_ARG_LIST);
   selection s = {0};
   if (list->count > lz_rank(x)) {
     lz_fail_index(call, "%d indices are too many for %s", list->count, LZ_SHOW(lz_shape_of(x)));

@@ -32,8 +32,8 @@ static lz_value number(lz_call *call, int index) {
 static update begin(lz_call *call, unsigned lists, int weight_decay, int maximize, int grad_scale) {
   update u = {call, lz_arg_at(call, kParams)->count, lz_arg_bool(call, maximize), number(call, grad_scale)};
   for (int i = 0; lists >> i; i++) {
-    int count = lz_arg_at(call, i)->count;
-    if ((lists & LZ_ARG(i)) && count != u.count) {
+    int count = lists & LZ_ARG(i) ? lz_arg_list(call, i, LZ_ARG_LIST)->count : u.count;
+    if (count != u.count) {
       lz_fail(call, "there are %d parameters, but list %d has %d tensors", u.count, i, count);
     }
   }
@@ -213,7 +213,7 @@ static lz_value scaler_state(lz_call *call, int index, lz_dtype dtype, const cha
 static lz_value is_finite(lz_value x) { return lz_below(lz_abs(x), INFINITY); }
 
 static lz_value check_and_unscale(lz_call *call) {
-  const lz_arg *grads = lz_arg_at(call, 0);
+  const lz_arg *grads = lz_arg_list(call, 0, LZ_ARG_LIST);
   lz_value found_inf = scaler_state(call, 1, LZ_F32, "found_inf"),
            factor = scaler_state(call, 2, LZ_F32, "inv_scale");
   lz_value all_finite = lz_const_int(call->graph, LZ_BOOL, true);

@@ -7,18 +7,18 @@
 
 // Padding lists a pair for each of the last dimensions, the last first. Returns how many pairs.
 static int arg_padding(lz_call *call, int index, lz_shape shape, lz_padding *out_padding) {
-  const lz_arg *list = lz_arg_at(call, index);
+  const lz_arg *list = lz_arg_list(call, index, LZ_ARG_INTS);
   if (list->count % 2 != 0 || list->count > 2 * shape.rank) {
     lz_fail(call, "%d amounts of padding do not fit %s", list->count, LZ_SHOW(shape));
     return 0;
   }
   for (int i = 0; i < list->count; i += 2) {
-    out_padding[shape.rank - 1 - i / 2] = (lz_padding){list->ints[i], list->ints[i + 1]};
     if (lz_min64(list->ints[i], list->ints[i + 1]) < -INT32_MAX ||
         lz_max64(list->ints[i], list->ints[i + 1]) > INT32_MAX) {
       lz_decline(call, "very large padding");
       return 0;
     }
+    out_padding[shape.rank - 1 - i / 2] = (lz_padding){list->ints[i], list->ints[i + 1]};
   }
   return list->count / 2;
 }

@@ -6,7 +6,7 @@
 #include "ops/strides.h"
 
 static lz_value *read_parts(lz_call *call) {
-  const lz_arg *list = lz_arg_at(call, 0);
+  const lz_arg *list = lz_arg_list(call, 0, LZ_ARG_LIST);
   lz_value *parts = lz_arena_alloc(&call->graph->arena, (size_t)list->count * sizeof(lz_value));
   for (int i = 0; i < list->count; i++) {
     if (list->list[i].kind != LZ_ARG_TENSOR) lz_fail(call, "tensor %d is not on the device", i);
@@ -80,7 +80,7 @@ static lz_value roll_along(lz_call *call, lz_value x, int dim, int64_t shift) {
 
 static lz_value roll(lz_call *call) {
   lz_value x = lz_arg_value(call, 0);
-  const lz_arg *shifts = lz_arg_at(call, 1), *dims = lz_arg_at(call, 2);
+  const lz_arg *shifts = lz_arg_list(call, 1, LZ_ARG_INTS), *dims = lz_arg_list(call, 2, LZ_ARG_INTS);
   if (shifts->count != lz_max64(dims->count, 1)) {
     return lz_fail(call, "there are %d shifts for %d dimensions", shifts->count, dims->count);
   }

@@ -256,12 +256,12 @@ static lz_value lu_solve(lz_call *call) {
   if (lz_dtype_of(pivots) != LZ_I32 || !has_shape(pivots, expected)) {
     return lz_fail(call, "expected int32 pivots of %s, as lu_factor gives", LZ_SHOW(expected));
   }
-  bool left = lz_arg_bool(call, 3);
+  bool left = lz_arg_bool(call, 3), transposes = lz_arg_bool(call, 4);
   equations e = equations_at(call, 0, 2, left);
   if (lz_failed(call)) return NULL;
   lz_value is_bad = lz_or(lz_below(pivots, 1), lz_above(pivots, (double)lz_dim(lu, -1)));
   lz_check_values_at_run_time(call, is_bad, "a pivot is not between 1 and the number of rows");
-  return solve_lu_on_side(call, (lu_factors){lu, pivots, NULL}, e.b, left, lz_arg_bool(call, 4));
+  return solve_lu_on_side(call, (lu_factors){lu, pivots, NULL}, e.b, left, transposes);
 }
 
 static lz_value solve_general(lz_call *call) {

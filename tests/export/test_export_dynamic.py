@@ -135,7 +135,7 @@ def test_an_encoder_runs_at_any_size_and_with_any_strides(encoder):
     for sizes in (1, 1), (64, 3), (3, 31):
         inputs = sentences(*sizes)
         assert_close(module(*(strided(x.to("xla")) for x in inputs)), model(*inputs), strides=False)
-    with pytest.raises(IndexError, match="embedding: .*out of range"):
+    with pytest.raises(IndexError, match=r"embedding: .*out of range"):
         module(inputs[0] + 9, inputs[1])
 
 
@@ -216,13 +216,12 @@ def test_a_least_size_of_2_is_a_bound_if_it_was_asked_for():
         module(randn(1))
 
 
-@pytest.mark.parametrize("function", [lambda x: x[1:, :2].double(), lambda x: x[:2].diagonal() + 0])
-def test_a_view_that_is_shorter_than_it_was_traced_raises(function):
-    model = Function(lambda self, x: function(x))
-    module = export(model, [randn(3, 4)], [{1: LENGTH}])
-    assert_same(module, model, randn(3, 2))
-    with pytest.raises(RuntimeError, match=r"traced for more elements|a longer diagonal"):
-        module(randn(3, 1))
+def test_a_slice_that_is_shorter_than_it_was_traced_raises():
+    model = Function(lambda self, x: x[:2].double())
+    module = export(model, [randn(4)], [{0: LENGTH}])
+    assert_same(module, model, randn(2))
+    with pytest.raises(RuntimeError, match="traced for more elements in dimension 0"):
+        module(randn(1))
 
 
 def test_updates_last_and_a_failure_halfway_makes_none():

@@ -78,7 +78,9 @@ def test_a_hugging_face_encoder_runs_from_c_at_any_size(tmp_path):
     transformers = pytest.importorskip("transformers")
     examples, native, program = TESTS.parent / "examples/c", _native.folder(), tmp_path / "embed"
     sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 12}
-    encoder = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes))
+    encoder = transformers.BertModel(
+        transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    )
     example = runpy.run_path(examples / "export_encoder.py")
     example["export"](encoder, tmp_path)
     flags = [f"-I{native}", f"-L{native}", "-llazuli", f"-Wl,-rpath,{native}"]

@@ -55,7 +55,11 @@ def on_device(call, tensors):
 LEFT_OUT = ("empty", "resize", "inv_ex", "solve_ex")
 
 
-@pytest.mark.parametrize("info", [each for each in op_db if not any(word in each.name for word in LEFT_OUT)], ids=lambda info: info.full_name)
+@pytest.mark.parametrize(
+    "info",
+    [each for each in op_db if not any(word in each.name for word in LEFT_OUT)],
+    ids=lambda info: info.full_name,
+)
 def test_an_export_does_what_the_device_does(info):
     call = largest_call(info)
     tensors = [tensor.clone() for tensor in call.tensors()]

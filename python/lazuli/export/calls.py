@@ -200,24 +200,16 @@ class Writer(TorchDispatchMode):
             parts = op(*given.values())
             ends = itertools.pairwise(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
             return [
-                self._add("slice", part, x, dim, *each, 1, part.shape[dim]) for part, each in zip(parts, ends, strict=True)
+                self._add("slice", part, x, dim, *each, 1, part.shape[dim])
+                for part, each in zip(parts, ends, strict=True)
             ]
         if op.is_view and not composites.is_implicit(op):
             y = op(*given.values())
-            if name == "diagonal":
-                self._require_diagonal(x, y.shape[-1], given)
             moved = y.storage_offset() * y.itemsize - x.storage_offset() * x.itemsize
             return self._add(
                 "as_strided", y, x, x.stride(), y.dtype, y.shape, y.stride(), moved, y.is_conj(), y.is_neg()
             )
         return None
-
-    def _require_diagonal(self, x: Tensor, length: int, given: dict[str, Any]) -> None:
-        """Its length was worked out for dynamic sizes of 2 or more."""
-        for dim, skipped in (given["dim1"], -given["offset"]), (given["dim2"], given["offset"]):
-            if is_symbolic(x.shape[dim]):
-                room = ["max", 0, self._term(x.shape[dim] - max(skipped, 0))]
-                self.calls.append({"op": "require", "args": [["le", self._term(length), room], "a longer diagonal"]})
 
     def _add_reshape(self, x: Tensor, name: str, trace: Callable[[], Any]) -> Tensor:
         result = self._add("reshape", y := trace(), x, y.shape)

@@ -37,7 +37,10 @@ class Model:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inputs may be on any device."""
-        moved = [t if t.is_xla and not t.requires_grad else t.detach().to(t.device if t.is_xla else self._device) for t in inputs]
+        moved = [
+            t if t.is_xla and not t.requires_grad else t.detach().to(t.device if t.is_xla else self._device)
+            for t in inputs
+        ]
         if not any(self._is_updated):
             return self._run(moved)
         updated = list(itertools.compress(inputs, self._is_updated))

@@ -15,7 +15,7 @@ Term = Any
 # The least and the greatest size, if there is one.
 Bounds = tuple[int, int | None]
 
-# By the name of SymPy's or PyTorch's class, the core's function. It is applied from the left to more operands.
+# By the name of SymPy's or PyTorch's class, the core's function. More operands are folded from the left.
 _FUNCTIONS = {
     name: function
     for function, names in {
@@ -37,8 +37,22 @@ _FUNCTIONS = {
         "rint": "RoundToInt",
         **{
             f: f"OpaqueUnaryFn_{f}"
-            for f in "sqrt exp log log2 sin cos tan sinh cosh tanh asin acos atan".split()
-        },  # noqa: SIM905
+            for f in [
+                "sqrt",
+                "exp",
+                "log",
+                "log2",
+                "sin",
+                "cos",
+                "tan",
+                "sinh",
+                "cosh",
+                "tanh",
+                "asin",
+                "acos",
+                "atan",
+            ]
+        },
     }.items()
     for name in names.split()
 }

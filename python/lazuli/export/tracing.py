@@ -128,7 +128,7 @@ def _find_sources(exported: ExportedProgram) -> tuple[list[_Source], dict[fx.Nod
             arguments.append(inputs[-1].port)
         elif isinstance(example, torch.types.py_sym_types):
             raise NotImplementedError(
-                f"cannot export {node.name}: only a tensor's sizes can be dynamic, not an argument that is a number"
+                f"cannot export {node.name}: only sizes can be dynamic, not an argument that is a number"
             )
         else:
             raise NotImplementedError(f"cannot export {node.name}: it is neither a tensor nor a constant")
