@@ -41,7 +41,7 @@ class StableHLOGraphModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes tensors on any device, and returns them on xla, outside autograd."""
-        inputs = self._convention.flatten(args, kwargs)
+        inputs: list[Any] = self._convention.flatten(args, kwargs)
         indices = [tensor.get_device() for tensor in inputs if tensor.is_xla]
         index = indices[0] if indices else lazuli.runtime.current_device()
         if index not in self._models:

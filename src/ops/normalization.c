@@ -59,9 +59,13 @@ static lz_value return_gradients(lz_call *call, int mask, gradients grads, lz_dt
 
 // ---- Batch normalization ----
 
-static lz_value channels_input(lz_call *call, int index) {
+static lz_value maybe_empty_input(lz_call *call, int index) {
   lz_value x = lz_arg_wide(call, index);
-  if (lz_rank(x) < 2) return lz_fail(call, "input %s has no channel dimension", LZ_SHOW(lz_shape_of(x)));
+  return lz_rank(x) < 2 ? lz_fail(call, "input %s has no channel dimension", LZ_SHOW(lz_shape_of(x))) : x;
+}
+
+static lz_value channels_input(lz_call *call, int index) {
+  lz_value x = maybe_empty_input(call, index);
   return lz_count(x) == 0 ? lz_decline(call, "an empty batch") : x;
 }
 
@@ -99,7 +103,7 @@ static lz_value batch_norm_training(lz_call *call, bool has_running, int epsilon
 // x * a + b, with a and b for each channel, which a convolution's kernel can absorb. Nothing is saved.
 static lz_value batch_norm_inference(lz_call *call, int epsilon_index) {
   lz_dtype saved = parameter_dtype(call, LZ_ARG(1) | LZ_ARG(2) | LZ_ARG(3) | LZ_ARG(4));
-  lz_value x = channels_input(call, 0), nothing = lz_zeros(call->graph, saved, LZ_SHAPE(0));
+  lz_value x = maybe_empty_input(call, 0), nothing = lz_zeros(call->graph, saved, LZ_SHAPE(0));
   lz_value inverse_std = lz_rsqrt(lz_add(running_var(call, x), lz_arg_wide(call, epsilon_index)));
   lz_value a = lz_mul(weight_arg(call, 1, lz_dim(x, 1)), inverse_std);
   lz_value b = lz_sub(bias_arg(call, 2, lz_dim(x, 1)), lz_mul(running_mean(call, x), a));

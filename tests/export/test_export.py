@@ -20,6 +20,9 @@ from torch_xla.stablehlo import (
     save_torch_model_as_stablehlo,
 )
 
+# An export of fixed sizes runs as its calls on the first, and as its program on the second.
+pytestmark = [pytest.mark.backends("executor", "xla"), pytest.mark.filterwarnings("error:This export will run")]
+
 
 class Function(nn.Module):
     """`function(self, ...)` as a module, with buffers."""
@@ -243,6 +246,12 @@ def test_what_one_program_cannot_do_is_refused(name, tmp_path):
         save_torch_model_as_stablehlo(model, (torch.eye(2),), tmp_path / "export")
     assert not (tmp_path / "export").exists() and lazuli.runtime.step_count() == steps
     assert (pending * 2).tolist() == [4, 4]
+
+
+def test_what_cannot_be_written_as_calls_runs_as_its_program(reloaded):
+    model, x = Function(lambda self, x: (x + 1).resize_(2)), randn(3)
+    with pytest.warns(UserWarning, match="through XLA.*resize_"):
+        assert_same(reloaded(model, x), model, x)
 
 
 def test_options(tmp_path):

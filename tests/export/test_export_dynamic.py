@@ -11,7 +11,6 @@ from test_export import Function, assert_same
 from torch import nn
 from torch.export import Dim
 
-import lazuli.runtime
 from torch_xla.stablehlo import StableHLOExportOptions, StableHLOGraphModule, exported_program_to_stablehlo
 
 BATCH, LENGTH = Dim("batch", min=1, max=64), Dim("length", min=1, max=32)
@@ -130,6 +129,7 @@ def encoder(tmp_path_factory):
     return model, folder
 
 
+@pytest.mark.backends("executor", "xla")
 def test_an_encoder_runs_at_any_size_and_with_any_strides(encoder):
     model, module = encoder[0], StableHLOGraphModule.load(encoder[1])
     for sizes in (1, 1), (64, 3), (3, 31):
@@ -174,8 +174,8 @@ def test_the_program_is_for_the_examples_or_for_chosen_shapes(encoder, tmp_path)
 def test_a_convnet_takes_any_height_and_width():
     model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
     model.eval().to(memory_format=torch.channels_last)
-    module = export(model, [randn(2, 3, 16, 20)], [{0: BATCH, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}])
-    for shape in (1, 3, 11, 30), (3, 3, 24, 13):
+    module = export(model, [randn(2, 3, 16, 20)], [{0: Dim("batch"), 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}])
+    for shape in (1, 3, 11, 30), (3, 3, 24, 13), (0, 3, 16, 16):
         assert_same(module, model, randn(*shape))
 
 
@@ -224,6 +224,7 @@ def test_a_slice_that_is_shorter_than_it_was_traced_raises():
         module(randn(1))
 
 
+@pytest.mark.backends("executor", "xla")
 def test_updates_last_and_a_failure_halfway_makes_none():
     def function(self, x, total):
         self.seen += x.shape[0]
@@ -254,13 +255,22 @@ def test_random_numbers_follow_the_seed_as_on_the_device():
     torch.testing.assert_close(*draws)
 
 
+@pytest.mark.backends("xla")
 def test_lengths_share_compiles():
     model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(0))
     module = export(model, [randn(3, 4)], [{0: BATCH}])
     with count_compiles() as compiles:
         for size in range(33, 49):
             assert_same(module, model, randn(size, 4))
-    assert compiles.count <= 3 or lazuli.runtime.backend() != "xla"
+    assert compiles.count <= 3
+
+
+@pytest.mark.backends("executor")
+@pytest.mark.parametrize("dims", [None, {0: BATCH}])
+def test_on_the_cpu_an_export_gives_the_very_bits_of_the_tuned_kernels(dims):
+    model, x = nn.Sequential(nn.Linear(300, 70), nn.GELU(), nn.LayerNorm(70)), randn(9, 300)
+    module = export(model, [x], [dims])
+    assert torch.equal(module(x), model.to("xla")(x.to("xla")))
 
 
 def test_overrides_may_have_any_size_within_the_bounds():

@@ -84,7 +84,7 @@ def _scatter(op: OpOverload, x: Tensor, source: Tensor, *place: Any, **named: An
 
 
 def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))  # type: ignore[no-untyped-call]
 
 
 def is_implicit(op: OpOverload) -> bool:

@@ -68,7 +68,7 @@ class Convention:
             ) from error
         if not is_whole:
             raise RuntimeError('manifest.json: "python" does not fit "inputs" and "outputs"')
-        self._flat_form: tuple[int | str, ...] = ()  # Of a call that had only tensors, in the inputs' order.
+        self._flat_form: tuple[object, ...] = ()  # Of a call that had only tensors, in the inputs' order.
         self._returns_tensor = self.out_spec.is_leaf() and python["results"] == [None]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,8 +36,8 @@ class Model:
         _native.core().lz_model_create(borrowed, index, self._address)
         weakref.finalize(self, _native.core().lz_model_release, self._address).atexit = False
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Inputs may be on any device."""
+    def run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """Takes tensors on any device."""
         moved = [
             t if t.is_xla and not t.requires_grad else t.detach().to(t.device if t.is_xla else self._device)
             for t in inputs

@@ -5,9 +5,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
 # A number, a string, or a list of a word and its parts. docs/export.md has the words.
@@ -80,7 +79,7 @@ def is_symbolic(value: object) -> bool:
 class Sizes:
     """Says each symbol in terms of the inputs' sizes."""
 
-    def __init__(self, exported: ExportedProgram, inputs: Mapping[str, Tensor]) -> None:
+    def __init__(self, exported: ExportedProgram, inputs: Mapping[str, Any]) -> None:
         """`inputs` are the graph's fake tensors, by name."""
         self._ranges = exported.range_constraints
         # The term, the wording and the expression of each dynamic dimension.
@@ -97,7 +96,7 @@ class Sizes:
         self.environment: Any = sizes[0].node.shape_env if sizes else None
         for term, wording, expression in sorted(self._dimensions, key=lambda each: not each[2].is_Symbol):
             self._define(term, sympy.Symbol(wording), expression)
-        if sizes and not self.environment.var_to_sources:
+        if sizes and not sizes[0].node.shape_env.var_to_sources:
             _restore_guards(exported)
 
     def _define(self, term: Term, wording: sympy.Symbol, expression: sympy.Expr) -> None:
@@ -142,7 +141,7 @@ class Sizes:
 
         names = {s: sympy.Symbol(str(w) if w.is_Symbol else f"({w})") for s, w in self._wordings.items()}
 
-        class Printer(PythonPrinter):  # type: ignore[misc]
+        class Printer(PythonPrinter):
             def _print_Symbol(self, symbol: sympy.Symbol) -> str:
                 return str(names.get(symbol, symbol))
 
@@ -167,11 +166,11 @@ class Sizes:
             if condition.xreplace(supposed) is not sympy.true:
                 yield self.requirement(condition)
 
-    def bounds(self, size: int | torch.SymInt) -> Bounds:
+    def bounds(self, size: Any) -> Bounds:
         """Of an input's dimension."""
         if not is_symbolic(size):
             return example_of(size), example_of(size)
-        expression = size.node.expr  # type: ignore[union-attr]
+        expression = size.node.expr
         known = self._ranges.get(expression) or self.environment.bound_sympy(expression)
         least, most = (int(end) if end.is_Integer else None for end in (known.lower, known.upper))
         # Tracing supposes that a size is 2 or more. As in PyTorch, that is no bound unless a Dim has said so.
@@ -185,7 +184,7 @@ class Sizes:
 
     def unguarded(self) -> contextlib.AbstractContextManager[Any]:
         """For tracing what the core checks or chooses by itself, at the true sizes."""
-        return self.environment.suppress_guards() if self.is_dynamic else contextlib.nullcontext()  # type: ignore[no-any-return]
+        return self.environment.suppress_guards() if self.is_dynamic else contextlib.nullcontext()
 
     def check_still_dynamic(self) -> None:
         for _, wording, expression in self._dimensions:
@@ -203,7 +202,7 @@ def _restore_guards(exported: ExportedProgram) -> None:
     """A program that torch.export has loaded has its guards only as code. Running that records them again."""
     if not exported._guards_code:
         return
-    module = exported.module()
+    module: Any = exported.module()
     if not hasattr(module, "_guards_fn"):
         raise NotImplementedError("cannot check the guards of a loaded program that has no example inputs")
     nodes = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}

@@ -256,7 +256,7 @@ def _trace_program(
     return program, results
 
 
-def _laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def _laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """A row-major tensor, or a copy with its dimensions in that order."""
     if list(order) == sorted(order):
         return tensor
