@@ -155,26 +155,69 @@ static lz_status check_inputs(const lz_manifest *manifest, lz_device *device, co
   return NULL;
 }
 
+static lz_status finish_step(lz_device *device) {
+  LZ_TRY(lz_device_cut_to_wait(device));
+  return lz_device_wait(device->recording.device);
+}
+
+// The arguments that a run updates, each with a storage that keeps what it held before.
+typedef LZ_LIST(struct backup {
+  const lz_tensor *argument;
+  lz_storage *earlier;
+}) backups;
+
+static lz_status back_up(const lz_model *model, backups *kept) {
+  for (int i = 0; i < model->manifest.weights.count + model->manifest.inputs.count; i++) {
+    if (!lz_manifest_argument(&model->manifest, i)->is_updated) continue;
+    struct backup backup = {&model->arguments[i]};
+    LZ_TRY(lz_storage_clone(backup.argument->storage, &backup.earlier));
+    LZ_PUSH(*kept, backup);
+  }
+  return NULL;
+}
+
+static void end_backups(const lz_model *model, backups *kept, bool restores) {
+  for (; kept->count; kept->count--) {
+    struct backup backup = kept->items[kept->count - 1];
+    lz_tensor earlier = *backup.argument;
+    earlier.storage = backup.earlier;
+    if (restores) lz_status_release(lz_replay_copy(&model->replay, backup.argument, earlier));
+    lz_storage_release(backup.earlier);
+  }
+}
+
+static lz_status run_step(lz_model *model, lz_generator *generator, lz_outputs *outputs) {
+  lz_device *device = model->device;
+  lz_device_lock(device);
+  int64_t checks_before = device->recording.checks_before;
+  lz_device_unlock(device);
+  backups kept = {0};
+  lz_status status = back_up(model, &kept);
+  if (!status)
+    status = lz_replay_record(&model->replay, device->recording.device, model->arguments, generator, outputs);
+  // Only without its backup can a cache be updated in place.
+  if (!status && kept.count && lz_device_pass_checks(device, checks_before)) end_backups(model, &kept, /*restores=*/false);
+  // Also after a failure, or the checks that were recorded would fail a later step.
+  lz_status ended = finish_step(device);
+  end_backups(model, &kept, /*restores=*/status || ended);
+  free(kept.items);
+  if (status) lz_status_release(ended);
+  return status ? status : ended;
+}
+
 // The device's earlier work is done first, so that an error that the run returns is its own.
 static lz_status run_calls(lz_model *model, const lz_tensor *inputs, lz_generator *generator,
                            lz_outputs *outputs) {
-  lz_device *device = model->device;
-  int index = device->recording.device;
-  LZ_TRY(lz_device_cut_to_wait(device));
-  LZ_TRY(lz_device_wait(index));
+  LZ_TRY(finish_step(model->device));
   pthread_mutex_lock(&model->mutex);
   for (int i = 0; i < model->manifest.inputs.count; i++)
     model->arguments[model->manifest.weights.count + i] = inputs[i];
   lz_grouping grouping = lz_thread_grouping();
   lz_thread_set_grouping(LZ_GROUPED);
-  lz_status status = lz_replay_record(&model->replay, index, model->arguments, generator, outputs);
-  // Also after a failure, or the checks that were recorded would fail a later step.
-  lz_status ended = lz_device_cut_to_wait(device);
-  if (!ended) ended = lz_device_wait(index);
+  lz_status status = run_step(model, generator, outputs);
   lz_thread_set_grouping(grouping);
   pthread_mutex_unlock(&model->mutex);
-  if (status) lz_status_release(ended);
-  return status ? status : ended;
+  return status;
 }
 
 lz_status lz_model_run(lz_model *model, const lz_tensor *inputs, int count, lz_generator *generator,

@@ -192,20 +192,18 @@ static void drop_used(run *self, const lz_term *terms, int count, int index) {
 
 // ---- A run ----
 
-static const lz_port *argument_port(const lz_manifest *manifest, int index) {
-  int count = manifest->weights.count;
-  return index < count ? &manifest->weights.items[index].port : &manifest->inputs.items[index - count].port;
+static bool is_row_major(const lz_tensor *tensor) {
+  return !tensor->offset && !tensor->conjugated && !tensor->negated && lz_tensor_is_contiguous(tensor);
 }
 
-// The calls take row-major tensors. They write to a copy, so that a failure halfway changes nothing.
-static lz_status take_argument(run *self, const lz_tensor *argument, bool is_updated, lz_view *out_view) {
-  if (is_updated || argument->offset || argument->conjugated || argument->negated ||
-      !lz_tensor_is_contiguous(argument)) {
-    LZ_TRY(copy_contiguous(self, argument));
-    *out_view = view_of_output(self->results.items);
-  } else {
+// The calls take row-major tensors.
+static lz_status take_argument(run *self, const lz_tensor *argument, lz_view *out_view) {
+  if (is_row_major(argument)) {
     *out_view = lz_view_of(argument);
     lz_storage_retain(argument->storage);
+  } else {
+    LZ_TRY(copy_contiguous(self, argument));
+    *out_view = view_of_output(self->results.items);
   }
   return NULL;
 }
@@ -219,23 +217,20 @@ static lz_status add_output(run *self, int index, lz_outputs *outputs) {
   return NULL;
 }
 
-static lz_status write_back(run *self, const lz_tensor *arguments, int count) {
-  for (int i = 0; i < count; i++) {
-    if (!argument_port(self->replay->manifest, i)->is_updated) continue;
-    const lz_arg args[] = {{LZ_ARG_TENSOR, .tensor = arguments[i]},
-                           {LZ_ARG_TENSOR, .tensor = lz_view_tensor(&self->tensors[i])}};
-    LZ_TRY(lz_op_call(self->replay->copy, &(lz_request){args, LZ_COUNT_OF(args), LZ_FORM_IN_PLACE},
-                      &self->results));
-  }
-  return NULL;
+lz_status lz_replay_copy(const lz_replay *replay, const lz_tensor *target, lz_tensor source) {
+  const lz_arg args[] = {{LZ_ARG_TENSOR, .tensor = *target}, {LZ_ARG_TENSOR, .tensor = source}};
+  lz_outputs none = {0};
+  lz_status status =
+      lz_op_call(replay->copy, &(lz_request){args, LZ_COUNT_OF(args), LZ_FORM_IN_PLACE}, &none);
+  lz_outputs_release(&none);
+  return status;
 }
 
 static lz_status record(run *self, const lz_tensor *arguments, lz_outputs *outputs) {
   const lz_manifest *manifest = self->replay->manifest;
   const lz_calls *calls = &self->replay->calls;
   int count = manifest->weights.count + manifest->inputs.count;
-  for (int i = 0; i < count; i++)
-    LZ_TRY(take_argument(self, &arguments[i], argument_port(manifest, i)->is_updated, &self->tensors[i]));
+  for (int i = 0; i < count; i++) LZ_TRY(take_argument(self, &arguments[i], &self->tensors[i]));
   for (int i = 0; i < calls->statements.count; i++) {
     const lz_statement *statement = &calls->statements.items[i];
     LZ_TRY(run_statement(self, i));
@@ -243,7 +238,11 @@ static lz_status record(run *self, const lz_tensor *arguments, lz_outputs *outpu
     for (int j = 0; j < statement->result_count; j++) drop_if_last(self, statement->first_result + j, i);
   }
   for (int i = 0; i < calls->outputs.count; i++) LZ_TRY(add_output(self, i, outputs));
-  return write_back(self, arguments, count);
+  for (int i = 0; i < count; i++) {
+    if (lz_manifest_argument(manifest, i)->is_updated && !is_row_major(&arguments[i]))
+      LZ_TRY(lz_replay_copy(self->replay, &arguments[i], lz_view_tensor(&self->tensors[i])));
+  }
+  return NULL;
 }
 
 lz_status lz_replay_record(const lz_replay *replay, int device, const lz_tensor *arguments,

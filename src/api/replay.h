@@ -16,9 +16,10 @@ typedef struct lz_replay {
 LZ_MUST_USE lz_status lz_replay_init(lz_replay *replay, lz_bytes text, const lz_manifest *manifest);
 void lz_replay_release(lz_replay *replay);
 
-// `arguments` are the weights and the inputs, which must be valid and fit the manifest. Those that it updates
-// are written last, and not if a call has failed. The outputs are new and contiguous.
+// `arguments` are the weights and the inputs, which must be valid and fit the manifest. A failure may leave
+// some written. The outputs are new and contiguous.
 LZ_MUST_USE lz_status lz_replay_record(const lz_replay *replay, int device, const lz_tensor *arguments,
                                        lz_generator *generator, lz_outputs *out_outputs);
+LZ_MUST_USE lz_status lz_replay_copy(const lz_replay *replay, const lz_tensor *target, lz_tensor source);
 
 #endif  // LZ_API_REPLAY_H_

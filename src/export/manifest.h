@@ -44,6 +44,12 @@ typedef struct lz_manifest {
 LZ_MUST_USE lz_status lz_manifest_parse(lz_bytes text, lz_manifest *out_manifest);
 void lz_manifest_release(lz_manifest *manifest);
 
+// Counts the weights and then the inputs.
+static inline const lz_port *lz_manifest_argument(const lz_manifest *manifest, int index) {
+  int count = manifest->weights.count;
+  return index < count ? &manifest->weights.items[index].port : &manifest->inputs.items[index - count].port;
+}
+
 // False unless it is a list of sizes that a tensor may have.
 bool lz_shape_from_json(const lz_json *sizes, lz_shape *out_shape);
 // False unless it is PyTorch's name for one.

@@ -260,6 +260,15 @@ static trial try_checks(lz_device *device) {
   return kPassed;
 }
 
+bool lz_device_pass_checks(lz_device *device, int64_t checks_before) {
+  const lz_recording *recording = &device->recording;
+  lz_device_lock(device);
+  bool has_passed = recording->checks_before == checks_before && (recording->graph.checks.count == 0 ||
+                    (!recording->backend->compile_is_slow && try_checks(device) == kPassed));
+  lz_device_unlock(device);
+  return has_passed;
+}
+
 // Starts under the lock, and ends there unless it fails.
 static lz_status launch_part(lz_device *device) {
   trial result = try_checks(device);

@@ -21,7 +21,10 @@ from torch_xla.stablehlo import (
 )
 
 # An export of fixed sizes runs as its calls on the first, and as its program on the second.
-pytestmark = [pytest.mark.backends("executor", "xla"), pytest.mark.filterwarnings("error:This export will run")]
+pytestmark = [
+    pytest.mark.backends("executor", "xla"),
+    pytest.mark.filterwarnings("error:This export will run"),
+]
 
 
 class Function(nn.Module):

@@ -1,5 +1,6 @@
 """One export at many sizes, beside the model on the CPU."""
 
+import concurrent.futures
 import io
 import json
 
@@ -242,6 +243,23 @@ def test_updates_last_and_a_failure_halfway_makes_none():
         x, expected = randint(0, 4, size), randn(size, 2)
         total = strided(expected.to("xla"))
         assert_close((module(x, total), total), (model(x, expected), expected), strides=False)
+
+
+def test_threads_share_an_export_and_lose_no_update():
+    model = Function(
+        lambda self, i: self.counts.index_add_(0, i, torch.ones(i.shape)) + 0, counts=torch.zeros(2)
+    )
+    module = export(model, [randint(0, 2, 3)], [{0: BATCH}])
+
+    def run(size):
+        if size % 3:
+            return module(torch.ones(size, dtype=torch.int64))
+        with pytest.raises(IndexError):
+            module(torch.arange(size))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(1, 60)))
+    assert run(1).tolist() == [0, 1 + sum(size for size in range(60) if size % 3)]
 
 
 def test_random_numbers_follow_the_seed_as_on_the_device():
