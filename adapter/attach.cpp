@@ -29,6 +29,7 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_fallback(ops);
     register_python(ops);
     register_device(ops);
+    register_storages(ops);
     register_generators(ops);
     register_tensors(ops);
     register_lowered(ops);
@@ -37,6 +38,7 @@ extern "C" LZ_API const char *lazuli_attach() {
     register_sharding(ops);
     register_autocast(ops);
     register_optimizers(ops);
+    register_sparse(ops);
     register_linear();
     register_reroutes();
     return nullptr;

@@ -81,7 +81,16 @@ LZ_API void lz_status_release(lz_status status);
   X(F32, 4, FLOAT, "float32", "f32", F32) \
   X(F64, 8, FLOAT, "float64", "f64", F64) \
   X(C64, 8, COMPLEX, "complex64", "complex<f32>", C64) \
-  X(C128, 16, COMPLEX, "complex128", "complex<f64>", C128)
+  X(C128, 16, COMPLEX, "complex128", "complex<f64>", C128) \
+  LZ_FLOAT8_DTYPES(X)
+// XLA gets these as bytes. They are named as in safetensors.
+#define LZ_FLOAT8_DTYPES(X) \
+  X(F8_E4M3, 1, FLOAT8, "float8_e4m3fn", "ui8", U8) \
+  X(F8_E5M2, 1, FLOAT8, "float8_e5m2", "ui8", U8) \
+  X(F8_E4M3FNUZ, 1, FLOAT8, "float8_e4m3fnuz", "ui8", U8) \
+  X(F8_E5M2FNUZ, 1, FLOAT8, "float8_e5m2fnuz", "ui8", U8) \
+  X(F8_E8M0, 1, FLOAT8, "float8_e8m0fnu", "ui8", U8) \
+  X(F8_E5M3FNU, 1, FLOAT8, "float8_e5m3fnu", "ui8", U8)
 
 #define LZ_DTYPE_ENUMERATOR(name, ...) LZ_##name,
 typedef enum lz_dtype { LZ_DTYPES(LZ_DTYPE_ENUMERATOR) LZ_DTYPE_COUNT } lz_dtype;
@@ -136,6 +145,9 @@ typedef struct lz_host {
 
 // An environment variable that is on or off, such as "1", "True" or "no". Any other text is an error.
 LZ_API LZ_MUST_USE lz_status lz_setting_flag(const char *name, bool if_unset, bool *out_is_on);
+// For the logs that settings name. With one write, so that processes can share the file, and a failure leaves
+// none of the text there.
+LZ_API LZ_MUST_USE lz_status lz_file_append(const char *path, const char *text);
 
 // Says which plugin to use. Nothing is loaded until a device is first needed; after that this fails.
 LZ_API LZ_MUST_USE lz_status lz_runtime_configure(const lz_runtime_options *options);
@@ -151,6 +163,8 @@ LZ_API void lz_runtime_set_disk_cache(const char *path, int64_t most_bytes, bool
 // Drops the programs in memory, and what was learned of which slices and sizes change. The disk cache is left
 // alone.
 LZ_API void lz_runtime_forget_programs(void);
+// How many programs are in memory.
+LZ_API int lz_runtime_program_count(void);
 LZ_API void lz_runtime_set_host(const lz_host *host);
 LZ_API bool lz_runtime_is_started(void);
 // "cpu", "cuda" or "tpu", as the plugin names itself.
@@ -201,6 +215,16 @@ LZ_API void lz_runtime_set_deterministic(bool is_on);
 // 32 or 64 outputs, where a byte joins a block's two halves or else two neighbours. Others are ignored.
 LZ_API void lz_runtime_set_int4_layout(int block_cols, bool in_halves);
 
+// Where casts to float8 differ among PyTorch's releases. All hold by default, as in the newest.
+typedef struct lz_float8_rounding {
+  bool e4m3fn_saturates;    // Or else a number that is too large becomes NaN.
+  bool e8m0fnu_is_nearest;  // Or else anything between its two least numbers rounds up.
+  bool doubles_round_once;  // Or else they are rounded to float32 first.
+} lz_float8_rounding;
+
+// Call before any operator.
+LZ_API void lz_runtime_set_float8_rounding(lz_float8_rounding rounding);
+
 // ---- Devices and steps ----
 
 #define LZ_MAX_DEVICES 128
@@ -220,6 +244,8 @@ LZ_API LZ_MUST_USE lz_status lz_device_end_turn(int device);
 LZ_API LZ_MUST_USE lz_status lz_device_wait(int device);
 // XLA's number for the device, which no other device of the job has.
 LZ_API LZ_MUST_USE lz_status lz_device_id(int device, int *out_id);
+// What an accelerator's plugin calls the device, such as "TPU v4". Empty for the CPU. It is never freed.
+LZ_API LZ_MUST_USE lz_status lz_device_kind(int device, const char **out_text, size_t *out_size);
 // CUDA's number for the device, or -1 if it is no GPU.
 LZ_API LZ_MUST_USE lz_status lz_device_gpu(int device, int *out_gpu);
 
@@ -229,6 +255,21 @@ typedef struct lz_memory_use {
 
 // The CPU does not keep count, and fails.
 LZ_API LZ_MUST_USE lz_status lz_device_memory_use(int device, lz_memory_use *out_use);
+
+// In bytes. Under SPMD they are of all the process's devices together.
+typedef struct lz_memory_stats {
+  int64_t allocated;                     // Of the storages, also those whose contents are not computed yet.
+  int64_t total_allocated, total_freed;  // The same, summed over time.
+  // The most that buffers and a run's temporaries took at once, or that `allocated` was read to be.
+  int64_t peak_allocated;
+  int64_t reserved, peak_reserved;  // With what the backend keeps for later steps.
+  int64_t limit;                    // 0 if the plugin does not say.
+  int64_t free;                     // What an accelerator's plugin has left of that. 0 for the CPU.
+} lz_memory_stats;
+
+// Neither ends the step, nor waits.
+LZ_API LZ_MUST_USE lz_status lz_device_memory_stats(int device, lz_memory_stats *out_stats);
+LZ_API LZ_MUST_USE lz_status lz_device_reset_memory_stats(int device, bool peaks, bool totals);
 // Gives the system the memory that the CPU's executor keeps for later steps. Does not start the runtime.
 LZ_API void lz_runtime_release_memory(void);
 // How many steps have ended, for any reason, on all devices. Does not start the runtime.
@@ -308,7 +349,7 @@ LZ_API LZ_MUST_USE lz_status lz_tensor_lend_to_host(const lz_tensor *tensor, con
 LZ_API LZ_MUST_USE lz_status lz_tensor_borrow_from_host(const lz_tensor *tensor, const void *address,
                                                         void (*give_back)(void *context), void *context);
 
-// Has XLA compute all of these pending tensors before anything that reads one. Changes no value. The executor
+// Has XLA compute all of these tensors before anything that reads one. Changes no value. The executor
 // keeps to the recorded order anyway.
 LZ_API LZ_MUST_USE lz_status lz_tensors_barrier(const lz_tensor *tensors, int count);
 
@@ -323,6 +364,8 @@ typedef enum lz_target {
 // The StableHLO that would compute the tensors. Nothing runs. Release the text with lz_string_release.
 LZ_API LZ_MUST_USE lz_status lz_tensors_print(const lz_tensor *tensors, int count, lz_target target,
                                               char **out_text);
+// The same, in portable form, for all that is pending on a device.
+LZ_API LZ_MUST_USE lz_status lz_device_print(int device, char **out_text);
 LZ_API void lz_string_release(char *text);
 
 // ---- Operators ----
@@ -472,6 +515,9 @@ LZ_API void lz_promise_break(lz_promise *promise, const char *reason);
 // From here on, or from the start if XLA_USE_SPMD is set, lz_device_count is 1. Does not start the runtime.
 LZ_API LZ_MUST_USE lz_status lz_runtime_use_spmd(void);
 LZ_API bool lz_runtime_is_spmd(void);
+// From here on, a large upload to a new tensor that has no sharding is split over a mesh of these sizes. With
+// a rank of 0 the mesh is one row of all the devices. Does not start the runtime.
+LZ_API LZ_MUST_USE lz_status lz_runtime_shard_uploads(const int64_t *mesh, int rank);
 // How many devices the plugin has, in either mode. Under SPMD that includes other processes' devices, if the
 // plugin spans them. A device's place among these is its *global number*.
 LZ_API LZ_MUST_USE lz_status lz_runtime_hardware_count(int *out_count);

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazuli import _sparse
 from lazuli.device_collectives import Collective, Kind
 from lazuli.ranks import collectives, jobs, place
 from lazuli.ranks.calls import describe
 from lazuli.ranks.collectives import check_reduction
 from lazuli.ranks.jobs import Groups
-from torch_xla import _traced_collectives, _transfer
+from torch_xla import _nests, _traced_collectives, _transfer
 from torch_xla._save import save
 from torch_xla._traced_collectives import members_of
 
@@ -260,8 +261,13 @@ def reduce_gradients(optimizer: Any, groups: Groups | None = None, pin_layout: b
                 "reduce_gradients: a gradient is a DTensor on only some of the ranks, so `groups` must say "
                 "which ranks hold the same part of it"
             )
-    found, scale = list(gradients.values()), 1 / _group_size(groups)
+    # The ranks have looked up different rows, and perhaps not equally many.
+    sparse = [(gradient, _sparse.spread(gradient)) for gradient in gradients.values() if gradient.is_sparse]
+    found = [x for x in gradients.values() if not x.is_sparse] + [x for _, parts in sparse for x in parts]
+    scale = 1 / _group_size(groups)
     _overwrite(found, _reduce("reduce_gradients", REDUCE_SUM, found, scale, groups, list(gradients)))
+    for gradient, parts in sparse:
+        gradient.copy_(_sparse.collect(*parts))
 
 
 def _exchange(name: str, tag: str, payload: bytes, ranks: Sequence[int]) -> list[bytes]:
@@ -281,7 +287,7 @@ def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = (
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """`reduce_fn` of the list of every rank's `data`, whose tensors arrive on the CPU."""
     file = io.BytesIO()
-    save(_transfer.map_tensors(data, lambda tensor: tensor.detach().cpu()), file, master_only=False)
+    save(_nests.map_tensors(data, lambda tensor: tensor.detach().cpu()), file, master_only=False)
     payloads = _exchange("mesh_reduce", tag, file.getvalue(), ())
     return reduce_fn([torch.load(io.BytesIO(payload), weights_only=False) for payload in payloads])
 
@@ -289,6 +295,6 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
 def do_on_ordinals(target: Callable[..., Any], data: Any = (), ordinals: Sequence[int] = (0,)) -> Any:
     """Calls `target(*data)`, with CPU tensors, on some ranks while the others wait."""
     is_chosen = place.current().rank in ordinals
-    result = target(*_transfer.map_tensors(data, _transfer.HostCopier())) if is_chosen else None
+    result = target(*_nests.map_tensors(data, _transfer.HostCopier())) if is_chosen else None
     rendezvous("do_on_ordinals")
     return result

@@ -63,6 +63,11 @@ lz_status lz_graph_take_error(lz_graph *graph) {
 }
 
 void lz_node_reject(lz_node *node, const char *condition) {
+  if (node->operand_count && lz_is(node->operands[0], LZ_KIND_FLOAT8 & ~lz_prims[node->prim].kinds)) {
+    lz_graph_fail(node->graph, LZ_UNIMPLEMENTED, "there is no %s in %s", lz_prims[node->prim].name,
+                  lz_dtype_name(lz_dtype_of(node->operands[0])));
+    return;
+  }
   lz_text operands = {0};
   for (int i = 0; i < node->operand_count; i++) {
     const lz_type *type = node->operands[i]->type;
@@ -154,6 +159,7 @@ lz_value lz_graph_add(lz_graph *graph, const lz_node_spec *spec) {
       .operands = operands,
       .attrs = copy_to_arena(graph, spec->attrs, spec->attr_bytes),
       .sharding = spec->sharding,
+      .line = graph->line,
   };
   if (lz_node_has(node, LZ_PRIM_DECLARED)) lz_node_set_types(node, spec->types, spec->type_count);
   if (!graph->error) check_node(node);

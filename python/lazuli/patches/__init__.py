@@ -6,27 +6,36 @@ Each goes through `registry`, and leaves what is not on the xla device as it was
 
 def install() -> None:
     from lazuli.patches import (
+        accelerator,
         adam,
         backward,
         checkpoints,
         compiler,
         copies,
         devices,
+        flex_attention,
         hugging_face,
         loops,
         meshes,
         optimizer_recovery,
+        optimizer_startup,
         optimizer_steps,
         profiler,
         seeds,
+        sparse_optimizers,
+        storages,
         torchao,
         weight_guards,
     )
 
-    optimizers = (adam, optimizer_recovery, optimizer_steps)
+    optimizers = (adam, optimizer_recovery, optimizer_startup, optimizer_steps)
     for module in (
         devices,
+        accelerator,
+        flex_attention,
+        sparse_optimizers,
         seeds,
+        storages,
         copies,
         backward,
         *optimizers,
