@@ -196,7 +196,8 @@ static lz_status run_step(lz_model *model, lz_generator *generator, lz_outputs *
   if (!status)
     status = lz_replay_record(&model->replay, device->recording.device, model->arguments, generator, outputs);
   // Only without its backup can a cache be updated in place.
-  if (!status && kept.count && lz_device_pass_checks(device, checks_before)) end_backups(model, &kept, /*restores=*/false);
+  if (!status && kept.count && lz_device_pass_checks(device, checks_before))
+    end_backups(model, &kept, /*restores=*/false);
   // Also after a failure, or the checks that were recorded would fail a later step.
   lz_status ended = finish_step(device);
   end_backups(model, &kept, /*restores=*/status || ended);

@@ -266,8 +266,9 @@ static trial try_checks(lz_device *device) {
 bool lz_device_pass_checks(lz_device *device, int64_t checks_before) {
   const lz_recording *recording = &device->recording;
   lz_device_lock(device);
-  bool has_passed = recording->checks_before == checks_before && (recording->graph.checks.count == 0 ||
-                    (!recording->backend->compile_is_slow && try_checks(device) == kPassed));
+  bool has_passed = recording->checks_before == checks_before &&
+                    (recording->graph.checks.count == 0 ||
+                     (!recording->backend->compile_is_slow && try_checks(device) == kPassed));
   lz_device_unlock(device);
   return has_passed;
 }

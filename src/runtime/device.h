@@ -65,8 +65,8 @@ LZ_MUST_USE lz_status lz_device_cut_turn(lz_device *device);
 LZ_MUST_USE lz_status lz_device_cut_if_full(lz_device *device);
 // Queues a step of the pending checks alone, if there are any, and no other process would have to join it.
 LZ_MUST_USE lz_status lz_device_cut_checks(lz_device *device);
-// True if no check can fail that came after the recording had that `checks_before`. Tries the pending ones at once
-// where that costs little.
+// True if no check can fail that came after the recording had that `checks_before`. Tries the pending ones at
+// once where that costs little.
 bool lz_device_pass_checks(lz_device *device, int64_t checks_before);
 LZ_MUST_USE lz_status lz_device_download(lz_device *device, const lz_tensor *tensor, void *out_data,
                                          const int64_t *data_strides);
