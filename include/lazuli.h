@@ -640,8 +640,7 @@ typedef struct lz_bytes {
 typedef struct lz_export_files {
   lz_bytes manifest, program, weights;
   lz_bytes tpu_program;  // May be NULL, since only a TPU needs it.
-  lz_bytes
-      calls;  // May be NULL unless the export is dynamic. It then runs on XLA, not the CPU's tuned kernels.
+  lz_bytes calls;        // A dynamic export needs them. Without them any other runs through XLA.
 } lz_export_files;
 
 // Reads and checks an export. Needs no plugin.

@@ -3,7 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { kMostDepth = 32, kMostDigits = 18 };
+// The formula for a size nests twice for each layer that halves it.
+enum { kMostDepth = 256, kMostDigits = 18 };
 
 typedef struct parser {
   const char *at, *end;

@@ -171,12 +171,8 @@ static void test_spmd_is_refused(void) {
 static void test_json(void) {
   static const char kGood[] =
       "{\"a\": 1, \"b\": [-1.5e+3, null], \"a\": \"\\\"\\n\\u00e9\\u20AC\\ud83d\\ude00\"}";
-  static const char *const kBad[] = {
-      "[1,]",        "01",
-      "1.",          "{\"a\" 1}",
-      "\"\\ud83d\"", "\"\\u0000\"",
-      "\"\\x\"",     "\"\\",
-      "1 1",         "[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[]]]]]]]]]]]]]]]]]]]]]]]]]]]]]]]]]"};
+  static const char *const kBad[] = {"[1,]",        "01",      "1.",   "{\"a\" 1}", "\"\\ud83d\"",
+                                     "\"\\u0000\"", "\"\\x\"", "\"\\", "1 1"};
   lz_arena arena = {0};
   const lz_json *root = NULL;
   CHECK_OK(lz_json_parse((lz_bytes){kGood, strlen(kGood)}, &arena, &root));
@@ -186,6 +182,10 @@ static void test_json(void) {
   for (int i = 0; i < LZ_COUNT_OF(kBad); i++)
     CHECK_FAILS(lz_json_parse((lz_bytes){kBad[i], strlen(kBad[i])}, &arena, &root), LZ_INVALID_ARGUMENT,
                 "JSON");
+  char deep[600];
+  memset(deep, '[', 300);
+  memset(deep + 300, ']', 300);
+  CHECK_FAILS(lz_json_parse((lz_bytes){deep, sizeof(deep)}, &arena, &root), LZ_INVALID_ARGUMENT, "JSON");
   lz_arena_release(&arena);
   CHECK(lz_crc32((lz_bytes){"123456789", 9}) == 0xCBF43926U);
 }

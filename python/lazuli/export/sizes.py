@@ -34,27 +34,25 @@ _FUNCTIONS = {
         "ceil": "CeilToInt ceiling",
         "trunc": "TruncToInt",
         "rint": "RoundToInt",
-        **{
-            f: f"OpaqueUnaryFn_{f}"
-            for f in [
-                "sqrt",
-                "exp",
-                "log",
-                "log2",
-                "sin",
-                "cos",
-                "tan",
-                "sinh",
-                "cosh",
-                "tanh",
-                "asin",
-                "acos",
-                "atan",
-            ]
-        },
     }.items()
     for name in names.split()
 }
+_ELEMENTARY = (
+    "sqrt",
+    "exp",
+    "log",
+    "log2",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+)
+_FUNCTIONS |= {f"OpaqueUnaryFn_{function}": function for function in _ELEMENTARY}
 _ONE = ["real", "1.0"]
 _REWRITES: dict[str, Any] = {
     "StrictGreaterThan": lambda a, b: ["lt", b, a],
@@ -116,7 +114,10 @@ class Sizes:
         """Of a number, a symbolic one, or a SymPy expression."""
         if isinstance(value, torch.types.py_sym_types):
             term = self.term(value.node.expr)
-            return ["mul", _ONE, term] if isinstance(value, torch.SymFloat) else term
+            if isinstance(value, torch.SymFloat):
+                return ["mul", _ONE, term]
+            has_fraction = any(not number.is_Integer for number in value.node.expr.atoms(sympy.Rational))
+            return ["rint", term] if has_fraction and isinstance(value, torch.SymInt) else term
         if isinstance(value, int):
             return value
         if isinstance(value, complex):
