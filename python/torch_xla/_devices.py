@@ -56,8 +56,8 @@ def real_devices() -> list[str]:
     return [f"{kind}:{index}" for index in range(device_count())]
 
 
-def is_xla_tensor(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "xla"
+def is_xla_tensor(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.device.type == "xla"
 
 
 def resolve(name: Device | None) -> torch.device:

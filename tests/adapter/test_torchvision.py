@@ -47,6 +47,7 @@ def test_operator(name, function, args):
         (found.result, found.gradients), (expected.result, expected.gradients), check_device=False
     )
     assert found.result.is_xla and met.counter_value(f"torchvision::{name}") == 1
+    assert f"torchvision::{name}" in met.executed_fallback_ops()
 
 
 @pytest.mark.backends("executor")

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import lazuli.metrics
 
-_FALLBACK_PREFIX = "aten::"
 _SHORT_COUNTERS = ("CachedCompile", "UncachedCompile", "MarkStep")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
 _PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
@@ -35,7 +34,7 @@ def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]]
 
 def executed_fallback_ops() -> list[str]:
     """The operators that ran on the host, such as "aten::nonzero"."""
-    return [name for name in counter_names() if name.startswith(_FALLBACK_PREFIX)]
+    return [name for name in counter_names() if "::" in name]
 
 
 def clear_counters() -> None:

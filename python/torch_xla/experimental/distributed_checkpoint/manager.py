@@ -46,10 +46,12 @@ class CheckpointManager:
         save_interval: int,
         max_to_keep: int | None = 0,
         max_pending_async: int | None = 1,
+        num_of_threads: int | dist.ProcessGroup | None = 1,
         process_group: dist.ProcessGroup | None = None,
         chkpt_on_preemption: bool | None = None,
-        num_of_threads: int | None = 1,
     ) -> None:
+        if isinstance(num_of_threads, dist.ProcessGroup):  # Its place in PyTorch/XLA's earlier releases.
+            num_of_threads, process_group = 1, num_of_threads
         self.save_interval, self.max_to_keep = save_interval, max_to_keep or 0
         self.num_of_threads = 1 if num_of_threads is None else num_of_threads
         self._max_pending = 1 if max_pending_async is None else max_pending_async
