@@ -82,7 +82,7 @@ NAMES = {
     ".distributed.zero_redundancy_optimizer": "ZeroRedundancyOptimizer(params,optimizer_class)",
     ".distributed.spmd.debugging": "visualize_sharding visualize_tensor_sharding",
     ".experimental.distributed_checkpoint": """SPMDSavePlanner SPMDLoadPlanner prime_optimizer
-        CheckpointManager(path,save_interval,max_to_keep,max_pending_async,process_group,chkpt_on_preemption)""",
+        CheckpointManager(path,save_interval,max_to_keep,max_pending_async,num_of_threads,process_group,chkpt_on_preemption)""",
     ".distributed.parallel_loader": """ParallelLoader(cpu_loader,devices,batchdim,batches_per_execution)
         ParallelLoader.per_device_loader PerDeviceLoader(loader,device) MpDeviceLoader(loader,device)""",
     ".distributed.xla_multiprocessing": """spawn(fn,args,nprocs,join,daemon,start_method) MpModelWrapper.to

@@ -34,7 +34,7 @@ def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]]
 
 def executed_fallback_ops() -> list[str]:
     """The operators that ran on the host, such as "aten::nonzero"."""
-    return [name for name in counter_names() if "::" in name]
+    return [name for name in counter_names() if "::" in name and not name.startswith("Kernel::")]
 
 
 def clear_counters() -> None:
