@@ -114,6 +114,18 @@ def test_bytecode_holds_the_program():
         assert bytecode.startswith(b"ML\xefR") and operations[0] >= operations[1] != set()
 
 
+def test_bytecode_of_functions_that_stablehlo_lacks():
+    x = randn(3).to("xla")
+    pending = x.erf() + x.tanh().asin()
+    assert "chlo.erf" in xm.get_stablehlo([pending])
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    with ir.Context() as context:
+        read = str(stablehlo.deserialize_portable_artifact(context, xm.get_stablehlo_bytecode([pending])))
+    assert "stablehlo.tanh" in read and "chlo.erf %" not in read
+
+
 def test_bytecode_without_jaxlib_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib.mlir.dialects.stablehlo", None)
     with pytest.raises(ImportError, match="pip install jaxlib"):

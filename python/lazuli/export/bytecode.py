@@ -6,6 +6,7 @@ import importlib
 def from_text(text: str) -> bytes:
     try:
         stablehlo = importlib.import_module("jaxlib.mlir.dialects.stablehlo")
+        xla = importlib.import_module("jaxlib._jax")
     except ImportError as error:
         raise ImportError(
             "StableHLO bytecode needs jaxlib: pip install jaxlib. The text does not."
@@ -14,4 +15,5 @@ def from_text(text: str) -> bytes:
     version = stablehlo.get_version_from_compatibility_requirement(
         stablehlo.StablehloCompatibilityRequirement.WEEK_12
     )
-    return bytes(stablehlo.serialize_portable_artifact_str(text, version))
+    # Unlike StableHLO's own writer, this first expands CHLO operations such as `erf`.
+    return bytes(xla.mlir.serialize_portable_artifact(text, version))

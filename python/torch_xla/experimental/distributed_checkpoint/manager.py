@@ -47,10 +47,11 @@ class CheckpointManager:
         max_to_keep: int | None = 0,
         max_pending_async: int | None = 1,
         num_of_threads: int | dist.ProcessGroup | None = 1,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: Any = None,
         chkpt_on_preemption: bool | None = None,
     ) -> None:
-        if isinstance(num_of_threads, dist.ProcessGroup):  # Its place in PyTorch/XLA's earlier releases.
+        if isinstance(num_of_threads, dist.ProcessGroup):  # The order of PyTorch/XLA's earlier releases.
+            chkpt_on_preemption = process_group if isinstance(process_group, bool) else chkpt_on_preemption
             num_of_threads, process_group = 1, num_of_threads
         self.save_interval, self.max_to_keep = save_interval, max_to_keep or 0
         self.num_of_threads = 1 if num_of_threads is None else num_of_threads
