@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import lazuli.runtime
-from lazuli.export import bytecode, convention, files, models, saving, tracing
+from lazuli.export import bytecode, convention, files, models, saving
 
 _METHOD = "forward"
 
@@ -56,6 +56,8 @@ class StableHLOGraphModule:
 
     def with_shapes_of(self, /, *args: Any, **kwargs: Any) -> "StableHLOGraphModule":
         """The export for arguments with just these shapes, and so with a StableHLO program for them."""
+        from lazuli.export import tracing
+
         bundle = tracing.fix_sizes(self._files, self._convention.flatten(args, kwargs))
         return StableHLOGraphModule(bundle, self._convention.out_spec)
 
@@ -124,6 +126,8 @@ def exported_program_to_stablehlo(
         raise TypeError(f"expected the result of torch.export.export, not a {type(exported_model).__name__}")
     options = options or StableHLOExportOptions()
     _check_options(options)
+    from lazuli.export import tracing  # It loads sympy, which would slow every import of torch_xla.
+
     trace, specs = tracing.trace(exported_model), exported_model.call_spec
     bundle = files.encode(
         trace, convention.describe(trace, specs.in_spec, specs.out_spec), options.export_weights

@@ -50,6 +50,7 @@ without = results()
 weight = torch.ones(2, requires_grad=True)
 early = torch.optim.SGD([weight], lr=0.5)
 assert "torch._dynamo" not in sys.modules and without[-1] == 0.5
+assert "sympy" not in sys.modules
 
 loaded = set(sys.modules)
 assert torch._functorch.config.activation_memory_budget == 1
