@@ -8,6 +8,7 @@ void lz_plan_begin(lz_plan *plan, const lz_graph *graph, lz_numerics numerics) {
   plan->graph = graph;
   plan->numerics = numerics;
   plan->sizing = LZ_SIZING_EXACT;
+  plan->obstacle = NULL;
   plan->nodes.count = plan->parameters.count = plan->outputs.count = plan->pins.count = plan->donated.count =
       0;
   LZ_RESERVE(plan->values, graph->value_count);

@@ -243,3 +243,14 @@ def test_the_padding_of_an_index_fails_no_check():
     for size in range(3, 9):
         at = randint(0, 4, size)
         assert torch.equal(F.embedding(at.to("xla"), table.to("xla")).cpu(), table[at])
+
+
+@pytest.mark.backends("xla")
+def test_an_obstacle_is_not_blamed_on_a_later_step(monkeypatch, capfd):
+    for length in (20, 21, 22, 23):
+        torch.fft.fft(torch.ones(length).to("xla").exp().sin().cos()).cpu()
+    monkeypatch.setenv("PT_XLA_DEBUG", "1")
+    with padding("always"):
+        assert (torch.ones(5).to("xla") + 1).tolist() == [2] * 5
+    told = capfd.readouterr().err
+    assert "padded to" in told and "cannot be padded" not in told
